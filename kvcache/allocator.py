@@ -1,0 +1,82 @@
+"""One pool's page accounting: the free list, the ledger, and eviction from the prefix index."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvcache.checks import integer
+from kvcache.index import Node, PrefixIndex
+from kvcache.key import TOKEN_BYTES, Key
+from kvcache.ledger import MAX_PAGES, Ledger, Pages
+from kvcache.watcher import Watcher
+
+if TYPE_CHECKING:
+    from kvcache.chain import Chain
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts of pages, which add up to the pool."""
+
+    free: int
+    cached: int  # matchable, in no sequence, and evicted when room is needed
+    held: int  # in a live sequence
+    draining: int  # released, but an operation on them has not stopped
+
+
+class Allocator:
+    """Hands out the ids from 1 to `num_pages`. Page 0 is padding."""
+
+    def __init__(self, num_pages: int, page_size: int, watcher: Watcher | None = None) -> None:
+        self.num_pages = integer(num_pages, "num_pages", 1, MAX_PAGES)
+        self.num_free = self.num_pages
+        self.num_held = 0
+        self.ledger = Ledger(self.num_pages + 1, self._on_free, watcher)
+        self.index = PrefixIndex(self.ledger.disown)
+        self.copies: dict[Chain, None] = {}  # chains being filled from another pool
+        self._page_bytes = page_size * TOKEN_BYTES
+        # A stack that grows downwards, so a run keeps its order and copy plans can merge it.
+        self._free = np.arange(1, self.num_pages + 1, dtype=np.int32)
+
+    def available(self, needed: int, node: Node | None = None, depth: int = 0) -> int:
+        """How many pages can be had once the given match is pinned. Exact if fewer than `needed`."""
+        count, index, ledger = self.num_free, self.index, self.ledger
+        if needed <= count:
+            return count
+        node = node or index.root
+        at_least = count + index.num_evictable - index.num_unpinned(node, depth) - ledger.num_holds
+        if needed <= at_least or not ledger.num_holds:
+            return at_least
+        for pages in index.evictable(node, depth):  # evicting a page that has a hold only makes it drain
+            count += ledger.num_unheld(pages)
+            if needed <= count:
+                break
+        return count
+
+    def allocate(self, count: int) -> Pages:
+        """Pages for a live sequence. The caller has checked that they are `available`."""
+        while self.num_free < count:
+            self.index.evict(count - self.num_free, self._page_bytes)
+        top = self.num_pages - self.num_free
+        pages = self._free[top : top + count].copy()
+        self.ledger.own(pages)
+        self.num_free -= count
+        self.num_held += count
+        return pages
+
+    def discard(self, key: Key) -> None:
+        """Never again match the first page of `key`, or anything that follows it."""
+        self.index.drop(key, 0)
+        for chain in self.copies:  # they get the suspect bytes, but may have no pin yet that would show it
+            if chain.key.label(0) == key.label(0):
+                chain.discard()
+
+    def stats(self) -> Stats:
+        free, cached, held = self.num_free, self.index.num_evictable, self.num_held
+        return Stats(free, cached, held, self.num_pages - free - cached - held)
+
+    def _on_free(self, pages: Pages) -> None:
+        top = self.num_pages - self.num_free
+        self._free[top - len(pages) : top] = pages
+        self.num_free += len(pages)

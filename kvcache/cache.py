@@ -1,0 +1,316 @@
+"""The paged KV cache that an engine's scheduler calls."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.allocator import Allocator, Stats
+from kvcache.chain import Chain
+from kvcache.checks import Integers, integer, integers, text
+from kvcache.device import Device, Pool
+from kvcache.errors import (
+    InvalidArgument,
+    InvalidState,
+    InvalidType,
+    OutOfPages,
+    SequenceTooLong,
+)
+from kvcache.fence import After, Fence, all_of, as_fence
+from kvcache.geometry import Geometry
+from kvcache.index import Node
+from kvcache.key import ExtraKey, Key
+from kvcache.layout import Layout
+from kvcache.planes import Kernel, Planes
+from kvcache.rows import Rows
+from kvcache.sequence import Sequence
+from kvcache.tier import Tier
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_PAGE_SIZE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Match:
+    """What `acquire` would find now."""
+
+    cached_tokens: int
+    hits: dict[str, int]  # tokens by tier: "device", and then the tier's name
+    pages_needed: int  # pages to allocate, including those for loaded tokens
+
+
+class KVCache:
+    """One thread owns a cache, and its state changes only inside that thread's calls."""
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        tier: Tier | None = None,
+        key_lookahead: int = 0,
+        auto_poll: bool = True,
+        model: str = "",
+        weights_version: str = "",
+    ) -> None:
+        self.page_size = integer(page_size, "page_size", 1, MAX_PAGE_SIZE)
+        self.key_lookahead = integer(key_lookahead, "key_lookahead", 0, self.page_size)
+        self.auto_poll = auto_poll
+        self.model = text(model, "model")
+        self.layout = layout
+        self.tier = tier
+        self._allocator = Allocator(num_pages, self.page_size)
+        self.num_pages = self._allocator.num_pages
+        self.ledger = self._allocator.ledger
+        self._set_weights(weights_version)
+        self._live: set[Sequence] = set()
+        self._rows = Rows(self.page_size)
+        self._batch: list[Sequence] = []
+        self._batch_rows = np.empty(0, np.int64)
+        self.pool: Pool | None = None
+        self._planes: Planes | None = None
+        if isinstance(layout, Layout) and device is not None:
+            geometry = Geometry(layout, self.num_pages, self.page_size)
+            self.pool = Pool(geometry, device.allocate(geometry), device)
+            self._planes = Planes(self.pool)
+            if tier is not None:
+                tier.attach(self.pool, self.ledger)
+        elif not (layout is None and device is None and tier is None):
+            raise InvalidArgument("tensors and tiers need both a Layout and a device, such as HostDevice()")
+
+    def match(
+        self,
+        tokens: Integers,
+        namespace: str = "",
+        *,
+        extra_keys: Iterable[ExtraKey] | None = None,
+        max_cached: int | None = None,
+    ) -> Match:
+        """Look up a prompt, without pinning it or counting as a use."""
+        key, limit = self._key(tokens, namespace, extra_keys, max_cached)
+        self._notice()
+        _, depth, reach = self._find(key, limit)
+        hits = {"device": depth * self.page_size}
+        if self.tier is not None:
+            hits[self.tier.name] = (reach - depth) * self.page_size
+        return Match(reach * self.page_size, hits, -(-len(key) // self.page_size) - depth)
+
+    def acquire(
+        self,
+        tokens: Integers,
+        namespace: str = "",
+        *,
+        extra_keys: Iterable[ExtraKey] | None = None,
+        allocate_upto: int | None = None,
+        max_cached: int | None = None,
+    ) -> Sequence:
+        """Match, pin and allocate in one step, and start loading any hits from the tier."""
+        key, limit = self._key(tokens, namespace, extra_keys, max_cached)
+        size, allocator, length = self.page_size, self._allocator, len(key)
+        upto = length if allocate_upto is None else min(length, integer(allocate_upto, "allocate_upto"))
+        self._notice()
+        self._check_length(length)
+        for last_try in (not self.auto_poll, True):
+            node, depth, reach = self._find(key, limit)
+            num_reserved = max(upto, reach * size)
+            num_pages = -(-num_reserved // size)
+            if self._has_room(num_pages - depth, last_try, node, depth):
+                break
+        chain = Chain(allocator, key, node, depth, num_pages, self.tier.store if self.tier else None)
+        if reach > depth:
+            self._load(chain, depth, reach)
+        seq = Sequence(self, chain, reach * size, num_reserved)
+        self._live.add(seq)
+        return seq
+
+    def reserve(self, seqs: Iterable[Sequence], lengths: Integers) -> NDArray[np.int64]:
+        """Give each sequence slots up to its total length in `lengths`. Returns the new slots, in order."""
+        batch, stops = self._checked(seqs), integers(lengths, "lengths").tolist()
+        if len(batch) != len(stops) or min(stops, default=0) < 0:
+            raise InvalidArgument("lengths must hold one non-negative length for each sequence")
+        self._notice()
+        starts = [seq.reserved_tokens for seq in batch]
+        self._reserve(batch, stops)
+        # Plain ranges, one for each page, since most reservations are a few tokens in one page.
+        size, firsts, counts = self.page_size, [], []
+        for seq, start, stop in zip(batch, starts, stops, strict=True):
+            table = seq._chain.table
+            while start < stop:
+                count = min(stop - start, size - start % size)
+                firsts.append(table.item(start // size) * size + start % size)
+                counts.append(count)
+                start += count
+        runs = np.array(counts, np.int64)
+        slots: NDArray[np.int64] = (np.array(firsts, np.int64) - runs.cumsum() + runs).repeat(runs)
+        return slots + np.arange(len(slots))
+
+    def step(self, seqs: Iterable[Sequence], tokens: Integers) -> NDArray[np.int64]:
+        """Name one more token for each sequence, and return their slots."""
+        batch, new = list(seqs), integers(tokens, "tokens")
+        if len(batch) != len(new):
+            raise InvalidArgument(f"{len(new)} tokens for {len(batch)} sequences")
+        if batch != self._batch:
+            self._set_batch(batch)
+        self._notice()
+        rows = self._rows
+        if unaimed := [batch[place] for place in rows.unaimed(self._batch_rows)]:
+            positions = [len(seq) for seq in unaimed]
+            self._reserve(unaimed, [position + 1 for position in positions])
+            for seq, position in zip(unaimed, positions, strict=True):
+                rows.aim(seq._row, seq._chain.table.item(position // self.page_size))
+        return rows.push(self._batch_rows, new)
+
+    def block_table(self, seqs: Iterable[Sequence]) -> NDArray[np.int32]:
+        """A row of page ids for each sequence, padded with page 0."""
+        chains = [seq._chain for seq in self._checked(seqs, distinct=False)]
+        table = np.zeros((len(chains), max((chain.num_pages for chain in chains), default=0)), np.int32)
+        for row, chain in enumerate(chains):
+            table[row, : chain.num_pages] = chain.pages
+        return table
+
+    def tensor(self, layer: int, component: str) -> "torch.Tensor":
+        """A plane of the pool, shaped (num_pages + 1, page_size, num_heads, head_dim), with no copy.
+
+        Call it in every forward pass, just before use: it orders that use after the plane's load.
+        """
+        return self._need_planes().tensor(layer, component)
+
+    def array(self, layer: int, component: str) -> NDArray[Any]:
+        """`tensor` as a NumPy array."""
+        return self._need_planes().array(layer, component)
+
+    def launch(self, layer: int, component: str, kernel: Kernel) -> Fence:
+        """Queue `kernel(array)` on the compute stream, behind the plane's load. Never blocks."""
+        return self._need_planes().launch(layer, component, kernel)
+
+    def discard(self, seq: Sequence) -> None:
+        """Never again match this sequence's pages, or any that follow from them, in any tier."""
+        chain = self._checked([seq])[0]._chain
+        chain.discard()
+        if chain.num_published or seq.cached_tokens:
+            self._allocator.discard(chain.key)
+            if self.tier is not None:
+                self.tier.discard(chain.key)
+
+    def invalidate(self, weights_version: str) -> None:
+        """Start afresh under new weights. Nothing begun before this call matches or is published."""
+        self._set_weights(weights_version)
+        self._allocator.index.clear()
+        if self.tier is not None:
+            self.tier.invalidate()
+
+    def poll(self) -> None:
+        """Notice every fence that has stopped."""
+        self.ledger.poll()
+
+    def stats(self) -> Stats:
+        self._notice()
+        return self._allocator.stats()
+
+    def _set_weights(self, version: str) -> None:
+        self.weights_version = text(version, "weights_version")
+        self._scope = json.dumps([self.model, version, asdict(self.layout.whole) if self.layout else None])
+
+    def _notice(self) -> None:
+        if self.auto_poll:
+            self.ledger.watcher.notice()
+
+    def _key(
+        self, tokens: Integers, namespace: str, extra_keys: Iterable[ExtraKey] | None, max_cached: int | None
+    ) -> tuple[Key, int]:
+        """The prompt's key, and how many of its pages may be matched."""
+        prompt = integers(tokens, "tokens")
+        if not len(prompt):
+            raise InvalidArgument("a prompt needs at least one token")
+        limit = len(prompt) - max(self.key_lookahead, 1)
+        if max_cached is not None:
+            limit = min(limit, integer(max_cached, "max_cached"))
+        return Key(prompt, self.page_size, self.key_lookahead, namespace, extra_keys), limit // self.page_size
+
+    def _find(self, key: Key, limit: int) -> tuple[Node, int, int]:
+        """The match on the device, and how many pages the tier takes it to."""
+        node, depth = self._allocator.index.find(key, limit)
+        if self.tier is None or depth >= limit:
+            return node, depth, depth
+        return node, depth, max(depth, self.tier.match(key, limit))
+
+    def _load(self, chain: Chain, start: int, stop: int) -> None:
+        assert self.tier is not None
+        events = self.tier.load(chain.key, start, chain.table[start:stop])
+        self._need_planes().loading(events)
+        chain.commit_copy(stop, all_of(events))  # which makes all later commits and sends depend on the load
+
+    def _check_length(self, num_tokens: int) -> None:
+        if num_tokens > self.num_pages * self.page_size:
+            needed = -(-num_tokens // self.page_size)
+            raise SequenceTooLong(needed, self._allocator.available(needed), self._allocator.stats().draining)
+
+    def _has_room(self, needed: int, last_try: bool, node: Node | None = None, depth: int = 0) -> bool:
+        """If not, either notices every fence for another try, or raises."""
+        available = self._allocator.available(needed, node, depth)
+        if available >= needed:
+            return True
+        if last_try:
+            raise OutOfPages(needed, available, self._allocator.stats().draining)
+        self.poll()
+        return False
+
+    def _reserve(self, batch: list[Sequence], lengths: list[int]) -> None:
+        size = self.page_size
+        counts = [max(-(-n // size) - seq._chain.num_pages, 0) for seq, n in zip(batch, lengths, strict=True)]
+        if needed := sum(counts):
+            self._check_length(max(lengths))
+            if not self._has_room(needed, not self.auto_poll):
+                self._has_room(needed, last_try=True)
+            pages, start = self._allocator.allocate(needed), 0
+            for seq, count in zip(batch, counts, strict=True):
+                if count:
+                    seq._chain.extend(pages[start : start + count])
+                    start += count
+        for seq, length in zip(batch, lengths, strict=True):
+            seq._num_reserved = max(seq._num_reserved, length)
+
+    def _checked(self, seqs: Iterable[Sequence], distinct: bool = True) -> list[Sequence]:
+        batch = list(seqs)
+        for seq in batch:
+            if not isinstance(seq, Sequence):
+                raise InvalidType(f"expected a Sequence, not {type(seq).__name__}")
+            if seq not in self._live:
+                seq._live()
+                raise InvalidArgument("this sequence belongs to another cache")
+        if distinct and len(set(batch)) != len(batch):
+            raise InvalidArgument("a sequence is in the batch twice")
+        return batch
+
+    def _set_batch(self, batch: list[Sequence]) -> None:
+        for seq in self._checked(batch):
+            if seq._row < 0:
+                seq._row = self._rows.add(len(seq))
+        self._batch, self._batch_rows = batch, np.array([seq._row for seq in batch], np.int64)
+
+    def _forget(self, seq: Sequence) -> None:
+        self._live.remove(seq)
+        if seq._row >= 0:
+            self._rows.remove(seq._row)
+            self._set_batch([])
+
+    def _after_compute(self, after: After) -> Fence | None:
+        fence = as_fence(after)
+        if self.pool is None:
+            return fence
+        queued = self.pool.device.compute.record()
+        if self.auto_poll and queued.succeeded:  # ranks in step must not act on what only some have seen
+            return fence
+        return queued if fence is None else all_of((fence, queued))
+
+    def _need_planes(self) -> Planes:
+        if self._planes is None:
+            raise InvalidState("this cache only keeps books: give it a layout and a device for tensors")
+        return self._planes

@@ -1,0 +1,172 @@
+"""The pages behind one key, from their allocation until the last operation on them has stopped."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcache.allocator import Allocator
+from kvcache.errors import OperationFailed
+from kvcache.fence import Fence, stopped_fence
+from kvcache.index import Node
+from kvcache.key import Key
+from kvcache.ledger import Pages
+
+Store = Callable[[Key, Pages], Fence | None]
+
+
+class _Commit(NamedTuple):
+    fence: Fence
+    num_whole: int  # pages to publish
+    num_touched: int  # pages that the operation may read or write
+
+
+class Chain:
+    """The first `num_published` pages are the index's, and pinned. The others are the chain's own.
+
+    A closed chain keeps its pin and its pages until its fences have stopped. That is a hold on whole runs,
+    so its cost does not grow with the sequence.
+    """
+
+    __slots__ = (
+        "_allocator",
+        "_commits",
+        "_in_use",
+        "_num_stored",
+        "_store",
+        "_storing",
+        "error",
+        "key",
+        "num_pages",
+        "num_published",
+        "pin",
+        "table",
+    )
+
+    def __init__(
+        self,
+        allocator: Allocator,
+        key: Key,
+        node: Node,
+        depth: int,
+        num_pages: int,
+        store: Store | None = None,
+    ) -> None:
+        """Pin a match and allocate the rest of `num_pages`. `store` is given the pages once published."""
+        self._allocator = allocator
+        self.key = key
+        self.table = np.empty(num_pages + 8, np.int32)
+        self.pin, num_new = allocator.index.pin(key, node, depth, self.table)
+        allocator.num_held += num_new
+        if num_pages > depth:
+            self.table[depth:num_pages] = allocator.allocate(num_pages - depth)
+        self.num_pages = num_pages
+        self.num_published = self._num_stored = depth
+        self.error: BaseException | None = None  # once set, nothing more is published
+        self._commits: deque[_Commit] = deque()
+        self._in_use = True
+        self._store = store
+        self._storing = False
+
+    @property
+    def pages(self) -> Pages:
+        return self.table[: self.num_pages]
+
+    def extend(self, pages: Pages) -> None:
+        start, stop = self.num_pages, self.num_pages + len(pages)
+        if stop > len(self.table):
+            self.table = np.resize(self.table, 2 * stop)
+        self.table[start:stop] = pages
+        self.num_pages = stop
+
+    def shrink(self, num_pages: int, after: Fence | None) -> None:
+        if num_pages < self.num_pages:
+            fences = [commit.fence for commit in self._commits if commit.num_touched > num_pages]
+            if after is not None:
+                fences.append(after)
+            if fences:
+                self._allocator.ledger.hold(self.pages[num_pages:], until=fences)
+            self._allocator.num_held -= self.num_pages - num_pages
+            self._keep(num_pages)
+            self.table = self.table.copy()  # views that callers took earlier must not see the next pages
+
+    def commit(self, num_whole: int, num_touched: int, after: Fence | None) -> None:
+        """Publish pages once `after` and every earlier commit have succeeded."""
+        if after is None and not self._commits:
+            self._publish(num_whole)
+            return
+        self._commits.append(_Commit(after or stopped_fence(), num_whole, num_touched))
+        if len(self._commits) == 1:
+            self._watch_commit()
+
+    def commit_copy(self, num_pages: int, copied: Fence) -> None:
+        """The first commit of a chain whose pages come from another pool, and not from computing."""
+        self._allocator.copies[self] = None
+        self.commit(num_pages, num_pages, copied)
+
+    def discard(self) -> None:
+        self.error = self.error or OperationFailed("the sequence was discarded")
+
+    def outcome(self) -> list[Fence]:
+        """Fences that all succeed only if every commit so far does."""
+        fences = [commit.fence for commit in self._commits]
+        return fences if self.error is None else [*fences, stopped_fence(self.error)]
+
+    def close(self, after: Fence | None) -> None:
+        allocator = self._allocator
+        allocator.num_held -= self.num_pages - self.num_published + allocator.index.retire(self.pin)
+        if after is None:
+            self._end_use()
+        else:
+            allocator.ledger.watcher.watch(after, self._end_use)
+
+    def _watch_commit(self) -> None:
+        self._allocator.ledger.watcher.watch(self._commits[0].fence, self._end_commit)
+
+    def _end_commit(self) -> None:
+        commit = self._commits.popleft()
+        self._allocator.copies.pop(self, None)
+        if self._commits:
+            self._watch_commit()
+        self.error = self.error or commit.fence.error
+        self._publish(commit.num_whole)
+        self._settle()
+
+    def _publish(self, num_pages: int) -> None:
+        if num_pages > self.num_published and self._publishable():
+            self._allocator.index.publish(self.pin, self.key, self.table[:num_pages])
+            self.num_published = num_pages
+            self._write_back()
+
+    def _publishable(self) -> bool:
+        return self.error is None and not self.pin.node.dead
+
+    def _write_back(self) -> None:
+        """One at a time: what is published meanwhile goes in the next, so no page is copied twice."""
+        if self._store and not self._storing and self._num_stored < self.num_published and self._publishable():
+            self._num_stored = self.num_published
+            if (stored := self._store(self.key, self.table[: self.num_published])) is not None:
+                self._storing = True
+                self._allocator.ledger.watcher.watch(stored, self._end_write_back)
+
+    def _end_write_back(self) -> None:
+        self._storing = False
+        self._write_back()
+        self._settle()
+
+    def _end_use(self) -> None:
+        self._in_use = False
+        self._keep(max([self.num_published, *(commit.num_touched for commit in self._commits)]))
+        self._settle()
+
+    def _settle(self) -> None:
+        if not (self._in_use or self._commits):
+            self._keep(self.num_published)
+            if not self._storing:
+                self._allocator.index.unpin(self.pin)
+
+    def _keep(self, num_pages: int) -> None:
+        if num_pages < self.num_pages:
+            self._allocator.ledger.disown(self.table[num_pages : self.num_pages])
+            self.num_pages = num_pages

@@ -1,0 +1,98 @@
+"""The identity of a sequence's KV: its tokens, and whatever else the KV depends on."""
+
+import hashlib
+import json
+import sys
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.checks import integer, text
+from kvcache.errors import InvalidType
+
+TOKEN_BYTES = 8
+ExtraKey = tuple[int, int, bytes | str]
+"""(start, length, digest): the tokens in that range stand for content with that digest, such as an image."""
+
+
+class Key:
+    """A page is named by its tokens, the `lookahead` tokens after it, its marks, and all pages before it.
+
+    A mark is something other than tokens that the KV depends on from that page onwards: the namespace on
+    page 0, and each extra key on the first page that sees it.
+    """
+
+    __slots__ = ("_extras", "_marked", "_namespace", "data", "lookahead_bytes", "marks", "page_bytes")
+
+    def __init__(
+        self,
+        tokens: NDArray[np.int64],
+        page_size: int,
+        lookahead: int = 0,
+        namespace: str = "",
+        extra_keys: Iterable[ExtraKey] | None = None,
+    ) -> None:
+        self.data = bytearray(tokens.data)
+        self.page_bytes = page_size * TOKEN_BYTES
+        self.lookahead_bytes = lookahead * TOKEN_BYTES
+        self._namespace = text(namespace, "namespace")
+        self._extras = _checked(extra_keys, len(tokens)) if extra_keys is not None else []
+        self._mark()
+
+    def __len__(self) -> int:
+        return len(self.data) // TOKEN_BYTES
+
+    @property
+    def num_pages(self) -> int:
+        """The pages that are fully named."""
+        return max(len(self.data) - self.lookahead_bytes, 0) // self.page_bytes
+
+    def span(self, start: int, stop: int) -> bytearray:
+        """The tokens that name the pages from `start` to `stop`."""
+        return self.data[start * self.page_bytes : stop * self.page_bytes + self.lookahead_bytes]
+
+    def label(self, page: int) -> Hashable:
+        """What tells this page from others with the same prefix."""
+        tokens = bytes(self.span(page, page + 1))
+        return (tokens, self.marks[page]) if page in self.marks else tokens
+
+    def next_mark(self, page: int) -> int:
+        marked = self._marked
+        return sys.maxsize if page >= marked[-1] else marked[bisect_right(marked, page)]
+
+    def truncate(self, num_tokens: int) -> None:
+        del self.data[num_tokens * TOKEN_BYTES :]
+        if self._extras:
+            self._extras = [(a, min(n, num_tokens - a), d) for a, n, d in self._extras if a < num_tokens]
+            self._mark()
+
+    def digest(self, scope: str) -> bytes:
+        """The name of all of this KV outside the process. `scope` covers the model, weights and layout."""
+        header = json.dumps([scope, self._namespace, self._extras, self.page_bytes, self.lookahead_bytes])
+        digest = hashlib.sha256(header.encode() + b"\0")
+        digest.update(self.data)
+        return digest.digest()
+
+    def _mark(self) -> None:
+        self.marks: dict[int, tuple[Hashable, ...]] = {0: (self._namespace,)}
+        for extra in self._extras:
+            page = max(extra[0] * TOKEN_BYTES - self.lookahead_bytes, 0) // self.page_bytes
+            self.marks[page] = (*self.marks.get(page, ()), extra)
+        self._marked = list(self.marks)
+
+
+def _checked(extra_keys: Iterable[ExtraKey], num_tokens: int) -> list[tuple[int, int, str]]:
+    try:
+        triples = [(start, length, digest) for start, length, digest in extra_keys]
+    except (TypeError, ValueError):
+        raise InvalidType("extra_keys must be a list of (start, length, digest)") from None
+    extras = []
+    for start, length, digest in triples:
+        start = integer(start, "an extra key's start", 0, num_tokens - 1)
+        length = integer(length, "an extra key's length", 1, num_tokens - start)
+        if not isinstance(digest, bytes | str):
+            raise InvalidType(f"an extra key's digest must be bytes or a string, not {type(digest).__name__}")
+        extras.append((start, length, f"b{digest.hex()}" if isinstance(digest, bytes) else f"s{digest}"))
+    return sorted(extras)

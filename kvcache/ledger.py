@@ -1,0 +1,144 @@
+"""Who may still touch a page. The ledger knows nothing of allocation or matching, so it fits any allocator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.checks import Integers, integer, integers
+from kvcache.errors import InvalidArgument, InvalidState, StaleHandle
+from kvcache.fence import After, as_fence
+from kvcache.watcher import Watcher
+
+Pages = NDArray[np.int32]
+MAX_PAGES = (1 << 31) - 2
+
+
+class PageState(IntEnum):
+    FREE = 0
+    OWNED = 1
+    DRAINING = 2
+
+
+TRANSITIONS = {
+    "claim": (PageState.FREE, PageState.OWNED),
+    "hold": (PageState.OWNED, PageState.OWNED),
+    "release": (PageState.OWNED, PageState.FREE),
+    "release while held": (PageState.OWNED, PageState.DRAINING),
+    "last hold ends": (PageState.DRAINING, PageState.FREE),
+}
+_MOVES = {event: (int(before), int(after)) for event, (before, after) in TRANSITIONS.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """Pages as one owner had them. Slicing gives a claim on some of them."""
+
+    pages: Pages
+    generation: int
+
+    def __getitem__(self, part: slice) -> "Claim":
+        return Claim(self.pages[part], self.generation)
+
+
+class Ledger:
+    """Holds over the ids in `range(num_pages)`. A page is the allocator's again only when `on_free` gets it."""
+
+    def __init__(self, num_pages: int, on_free: Callable[[Pages], object], watcher: Watcher | None = None) -> None:
+        self.num_pages = integer(num_pages, "num_pages", 1, MAX_PAGES + 1)
+        self.num_draining = 0
+        self.num_holds = 0  # a page counts once for each hold on it
+        self.watcher = watcher or Watcher()
+        self._on_free = on_free
+        self._state = np.zeros(num_pages, np.uint8)
+        self._holds = np.zeros(num_pages, np.int32)
+        self._generations = np.zeros(num_pages, np.int64)
+        self._generation = 0
+
+    def claim(self, pages: Integers) -> Claim:
+        """Record that the allocator has handed out these pages."""
+        ids = self._ids(pages)
+        self.own(ids)
+        return Claim(ids, self._generation)
+
+    def hold(self, pages: Claim | Integers, *, until: After) -> None:
+        """Keep owned pages from being freed before `until` has stopped. Call it before the operation starts."""
+        ids, fence = self._ids(pages), as_fence(until)
+        if fence is None:
+            raise InvalidArgument("a hold needs a fence to end it")
+        self._expect(ids, "hold")
+        self._holds[ids] += 1
+        self.num_holds += len(ids)
+        self.watcher.watch(fence, partial(self._end_hold, ids))
+
+    def release(self, pages: Claim | Integers, *, after: After = None) -> None:
+        """Drop ownership. Pages with a hold drain, and the others are free at once."""
+        ids = self._ids(pages)
+        self._expect(ids, "release")
+        if (fence := as_fence(after)) is not None:
+            self.hold(ids, until=fence)
+        self.disown(ids)
+
+    def poll(self) -> None:
+        """End every hold whose fence has stopped."""
+        self.watcher.poll()
+
+    def state(self, page: int) -> PageState:
+        return PageState(self._state[integer(page, "page", 0, self.num_pages - 1)])
+
+    def num_unheld(self, pages: Pages) -> int:
+        return len(pages) - int(np.count_nonzero(self._holds.take(pages)))
+
+    def own(self, pages: Pages) -> None:
+        """`claim`, for an allocator whose ids are known to be distinct and in range."""
+        self._move(pages, "claim")
+        self._generation += 1
+        self._generations.put(pages, self._generation)
+
+    def disown(self, pages: Pages) -> None:
+        """`release`, for an allocator whose ids are known to be distinct and in range."""
+        if self.num_holds and (held := self._holds.take(pages) > 0).any():
+            self._move(pages[held], "release while held")
+            self.num_draining += int(held.sum())
+            pages = pages[~held]
+        if len(pages):
+            self._move(pages, "release")
+            self._on_free(pages)
+
+    def _end_hold(self, pages: Pages) -> None:
+        self._holds[pages] -= 1
+        self.num_holds -= len(pages)
+        if self.num_draining:
+            drained = pages[(self._holds.take(pages) == 0) & (self._state.take(pages) == PageState.DRAINING)]
+            if len(drained):
+                self._move(drained, "last hold ends")
+                self.num_draining -= len(drained)
+                self._on_free(drained)
+
+    def _move(self, pages: Pages, event: str) -> None:
+        self._expect(pages, event)
+        self._state.put(pages, _MOVES[event][1])
+
+    def _expect(self, pages: Pages, event: str) -> None:
+        states, before = self._state.take(pages), _MOVES[event][0]
+        if states.tobytes().count(before) != len(pages):  # several times quicker than a NumPy reduction
+            page = int(pages[states != before][0])
+            error = StaleHandle if before == PageState.OWNED else InvalidState
+            raise error(f"cannot {event} page {page}: it is {self.state(page).name.lower()}")
+
+    def _ids(self, pages: Claim | Integers) -> Pages:
+        """A private, checked copy of the ids."""
+        ids = integers(pages.pages if isinstance(pages, Claim) else pages, "pages")
+        ordered = np.sort(ids)
+        if len(ids) and not 0 <= ordered[0] <= ordered[-1] < self.num_pages:
+            raise InvalidArgument(f"page ids must be from 0 to {self.num_pages - 1}")
+        if (ordered[1:] == ordered[:-1]).any():
+            raise InvalidArgument("a page is listed twice")
+        if isinstance(pages, Claim) and (self._generations.take(ids) != pages.generation).any():
+            raise StaleHandle("these pages have been claimed again since this claim")
+        checked = ids.astype(np.int32)
+        checked.flags.writeable = False
+        return checked

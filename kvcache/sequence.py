@@ -1,0 +1,143 @@
+"""A request's handle on its tokens and pages."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.chain import Chain
+from kvcache.checks import Integers, integer, integers
+from kvcache.errors import StaleHandle
+from kvcache.fence import After, Fence, all_of
+from kvcache.ledger import Pages
+
+if TYPE_CHECKING:
+    from kvcache.cache import KVCache
+
+
+class Sequence:
+    """Made by `KVCache.acquire`. After `release`, every use raises `StaleHandle`."""
+
+    __slots__ = ("_cache", "_chain", "_num_cached", "_num_fixed", "_num_reserved", "_row", "_scope")
+
+    def __init__(self, cache: "KVCache", chain: Chain, num_cached: int, num_reserved: int) -> None:
+        self._cache = cache
+        self._chain = chain
+        self._scope = cache._scope
+        self._num_cached = num_cached
+        self._num_reserved = num_reserved
+        self._num_fixed = num_cached // cache.page_size  # pages that are matched or committed
+        self._row = -1  # in the cache's `Rows`, from the first `step`
+
+    def __len__(self) -> int:
+        """The tokens named so far."""
+        return len(self._live().key)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "<Sequence released>" if self.released else f"<Sequence of {len(self)} tokens>"
+
+    @property
+    def released(self) -> bool:
+        return not self._chain.pin.live
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prefix that needs no computing. Any part of it still loading is waited for, layer by layer."""
+        self._live()
+        return self._num_cached
+
+    @property
+    def reserved_tokens(self) -> int:
+        """The positions that have a slot."""
+        self._live()
+        return self._num_reserved
+
+    @property
+    def pages(self) -> Pages:
+        pages = self._live().pages
+        pages.flags.writeable = False
+        return pages
+
+    def slots(self, start: int, stop: int) -> NDArray[np.int64]:
+        """`page * page_size + offset` for each position in the range."""
+        table, size = self._live().table, self._cache.page_size
+        stop = integer(stop, "stop", 0, self._num_reserved)
+        start = integer(start, "start", 0, stop)
+        first = start // size
+        bases = table[first : -(-stop // size), None].astype(np.int64) * size
+        return (bases + np.arange(size)).ravel()[start - first * size : stop - first * size]
+
+    def append(self, tokens: Integers) -> None:
+        """Name more tokens, reserving slots up to the last of them if need be."""
+        key, new = self._live().key, integers(tokens, "tokens")
+        self._cache._notice()
+        if len(new):
+            self._cache._reserve([self], [len(key) + len(new)])
+            key.data += new.data
+            self._changed()
+
+    def truncate(self, num_tokens: int, *, after: After = None) -> None:
+        """Drop the tokens and slots from `num_tokens` on. `after` is the work that may still write them."""
+        chain, cache = self._live(), self._cache
+        low = self._num_fixed * cache.page_size + cache.key_lookahead if self._num_fixed else 0
+        high = max(len(chain.key), self._num_reserved)
+        num_tokens = integer(num_tokens, "the length (committed pages stay)", low, high)
+        fence = cache._after_compute(after)
+        cache._notice()
+        if num_tokens < self._num_reserved:
+            num_pages = -(-num_tokens // cache.page_size)
+            chain.shrink(num_pages, fence)
+            if fence is not None and num_tokens % cache.page_size:
+                chain.commit(0, num_pages, fence)  # the last page stays, and that work still writes to it
+            self._num_reserved = num_tokens
+        chain.key.truncate(num_tokens)
+        self._changed()
+
+    def commit(self, num_tokens: int | None = None, *, after: After = None) -> None:
+        """Make the whole pages of the first `num_tokens` (by default, all) matchable once `after` succeeds."""
+        chain, cache = self._live(), self._cache
+        high, size = min(len(chain.key), self._num_reserved), cache.page_size
+        num_tokens = high if num_tokens is None else integer(num_tokens, "the tokens to commit", 0, high)
+        fence = cache._after_compute(after)
+        cache._notice()
+        num_whole = min(num_tokens // size, chain.key.num_pages)
+        self._num_fixed = max(self._num_fixed, num_whole)
+        chain.commit(num_whole, -(-num_tokens // size), fence)
+
+    def release(self, *, after: After = None) -> None:
+        """Give up the pages. They drain until `after` and every other operation on them has stopped."""
+        chain, cache = self._live(), self._cache
+        fence = cache._after_compute(after)
+        cache._notice()
+        cache._forget(self)
+        chain.close(fence)
+
+    def fence(self, *, after: After = None) -> Fence:
+        """Succeeds once this sequence's load, its commits, the work on the compute stream and `after` all have.
+
+        A stream cannot see that a load failed, so let no output leave before this has succeeded.
+        """
+        fences = self._live().outcome()
+        if (fence := self._cache._after_compute(after)) is not None:
+            fences.append(fence)
+        return all_of(fences)
+
+    def digest(self) -> bytes:
+        """A SHA-256 name for this KV: its model, weights version, layout, namespace, extra keys and tokens."""
+        return self._live().key.digest(self._scope)
+
+    def _live(self) -> Chain:
+        """The chain, with the tokens from `step` in its key."""
+        chain = self._chain
+        if not chain.pin.live:
+            raise StaleHandle("this sequence has been released")
+        if self._row >= 0 and (length := self._cache._rows.flush(self._row, chain.key)):
+            self._num_reserved = max(self._num_reserved, length)
+        return chain
+
+    def _changed(self) -> None:
+        if self._row >= 0:
+            self._cache._rows.reset(self._row, len(self._chain.key))

@@ -1,0 +1,76 @@
+"""Runs a callback on the owner's thread once a fence has stopped."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from kvcache.fence import Fence
+
+MAX_CALLBACKS_PER_NOTICE = 64
+MAX_FRUITLESS_QUERIES_PER_NOTICE = 8
+
+_Entry = tuple[int, Fence, Callable[[], object]]
+
+
+class Watcher:
+    """Other threads only append to `_announced`. Callbacks run inside `notice` and `poll`, never `watch`."""
+
+    def __init__(self) -> None:
+        self._announced: deque[_Entry] = deque()
+        self._polled: deque[_Entry] = deque()
+        self._serial = 0
+
+    def watch(self, fence: Fence, callback: Callable[[], object]) -> None:
+        self._serial += 1
+        entry = (self._serial, fence, callback)
+        if self._park(entry):
+            self._announced.append(entry)
+
+    def notice(self) -> None:
+        """Run some callbacks, at a cost that does not depend on how many fences are pending."""
+        announced, polled = self._announced, self._polled
+        if not (announced or polled):
+            return
+        num_queries, num_fruitless = len(polled), 0
+        for _ in range(MAX_CALLBACKS_PER_NOTICE):
+            if announced:
+                entry = announced.popleft()
+            elif polled and num_queries and num_fruitless < MAX_FRUITLESS_QUERIES_PER_NOTICE:
+                entry = polled.popleft()
+                num_queries -= 1
+            else:
+                return
+            if self._park(entry):
+                entry[2]()
+            else:
+                num_fruitless += 1
+
+    def poll(self) -> None:
+        """Run every callback that is due.
+
+        They run in the order of watching, not of finishing, so ranks that see the same fences stopped
+        end in the same state.
+        """
+        announced, polled = self._announced, self._polled
+        entries = list(polled)
+        polled.clear()
+        while entries or announced:
+            entries += [announced.popleft() for _ in range(len(announced))]
+            due = sorted(filter(self._park, entries), reverse=True)
+            entries = []
+            try:
+                while due:
+                    due.pop()[2]()
+            finally:
+                announced.extend(due)
+
+    def _park(self, entry: _Entry) -> bool:
+        """Put the entry to wait behind whatever keeps it pending. True if nothing does."""
+        blocker = entry[1].blocker()
+        if blocker is None:
+            return True
+        if blocker.polled:
+            self._polled.append(entry)
+        else:
+            blocker._on_stop(partial(self._announced.append, entry))
+        return False

@@ -1,0 +1,1 @@
+"""The data paths. Each implements `transport.link.Link`."""

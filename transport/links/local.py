@@ -1,0 +1,104 @@
+"""For links within one machine: mapping a peer's memory, and proof that a peer has stopped writing.
+
+A mapping cannot be taken away from another process. So the proof is that the sender has said in shared
+memory that it is finished, or that the kernel says its process has exited.
+"""
+
+import mmap
+import os
+import re
+import select
+import weakref
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+from kvcache import Fence
+from kvcache.fence import PolledFence, stopped_fence
+from kvcache.host import HostMemory
+from transport.errors import LinkError
+from transport.link import Extents
+from transport.links.wire import pack, unpack
+
+
+class MemoryName(msgspec.Struct, array_like=True):
+    pid: int
+    fd: int
+    name: str
+
+
+def describe(memory: HostMemory) -> bytes:
+    return pack(MemoryName(os.getpid(), memory.fd, memory.name))
+
+
+class PeerMemory:
+    """A `HostMemory` of another process of the same user, mapped here."""
+
+    gpu = None
+
+    def __init__(self, description: bytes) -> None:
+        where = unpack(description, MemoryName)
+        if not re.fullmatch("kvfence-[0-9a-f]{32}", where.name):
+            raise LinkError("the peer named memory that is not a kvfence pool")
+        try:
+            # The pidfd comes first. Finding the random name afterwards shows that it is of the right process.
+            pidfd = os.pidfd_open(where.pid)
+            weakref.finalize(self, os.close, pidfd)
+            path_fd = os.open(f"/proc/{where.pid}/fd/{where.fd}", os.O_PATH)  # opens nothing until it is checked
+            try:
+                if os.readlink(f"/proc/self/fd/{path_fd}") != f"/memfd:{where.name} (deleted)":
+                    raise FileNotFoundError("that descriptor is another file")
+                with open(f"/proc/self/fd/{path_fd}", "r+b") as file:
+                    self.array = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+            finally:
+                os.close(path_fd)
+        except (OSError, OverflowError, ValueError) as error:
+            raise LinkError(f"the peer is not a process of this user, machine and PID namespace ({error})") from None
+        self.address: int = self.array.ctypes.data
+        self._exit = select.poll()
+        self._exit.register(pidfd, select.POLLIN)
+
+    def exited(self) -> bool:
+        """A pidfd becomes readable only when the process's last thread has gone."""
+        return any(events & select.POLLIN for _, events in self._exit.poll(0))
+
+
+class Beacon:
+    """The sender's flag for one session."""
+
+    def __init__(self) -> None:
+        self._memory = HostMemory(1)
+        self.description = describe(self._memory)
+
+    def mark_finished(self) -> None:
+        """Only once every write has landed and none can start."""
+        self._memory.array[0] = 1
+
+
+class LocalInbound:
+    """A session's receiving end, and each of its windows: there is nothing to set up for one grant."""
+
+    ticket = b""
+
+    def __init__(self, beacon: bytes) -> None:
+        self._beacon = PeerMemory(beacon)
+
+    @property
+    def broken(self) -> bool:
+        return bool(self._beacon.array[0]) or self._beacon.exited()
+
+    def open(self, extents: Callable[[], Extents]) -> "LocalInbound":
+        return self
+
+    def answer(self, dial: bytes) -> None:
+        pass
+
+    def landed(self) -> Fence:
+        return stopped_fence()
+
+    def revoke(self) -> Fence:
+        return PolledFence(lambda: self.broken)
+
+    def close(self) -> None:
+        pass
