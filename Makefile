@@ -12,7 +12,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest
 
 test-full: $(VENV)/.dev
-	$(BIN)/pytest -m ''
+	$(BIN)/pytest -m 'not (rdma or gpu)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
