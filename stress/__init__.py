@@ -1,0 +1,1 @@
+"""The testbed: a deterministic simulator, checkers, mutants, scenarios and the `kvfence` command."""

@@ -1,0 +1,9 @@
+"""Simulated devices, links and channels, which run the production code in virtual time."""
+
+from stress.sim.channel import SimChannel
+from stress.sim.device import SimDevice
+from stress.sim.link import SimLink
+from stress.sim.memory import SimMemory
+from stress.sim.world import Node, World
+
+__all__ = ["Node", "SimChannel", "SimDevice", "SimLink", "SimMemory", "World"]

@@ -1,0 +1,231 @@
+"""A simulated link: revocable like RDMA and TCP, or not, like shared memory and CUDA IPC.
+
+Writes tear. Those of different grants are unordered with each other and with the control channel. A write
+that reports an error can land later, and any part of a dead sender's writes can land.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import cast
+
+from kvcache import CopyPlan, Fence, Memory
+from kvcache.fence import PolledFence, stopped_fence
+from kvcache.plan import execute
+from stress.order import NO_CLOCK, Actor, Clock, Operation, join
+from stress.sim.device import gather, tear
+from stress.sim.memory import SimMemory
+from stress.sim.world import Completion, Node
+from transport.errors import LinkError
+from transport.link import Extents
+from transport.links.wire import pack, unpack
+
+_LATENCY_S = 100e-6
+_WRITE_S = 5e-3
+_CONGESTION_S = 0.5
+_REVOKE_S = 1e-3
+_NEW_LANE_CHANCE = 0.1
+
+
+class SimLink:
+    def __init__(self, node: Node, memory: Memory, revocable: bool = True) -> None:
+        self.name = "sim-rdma" if revocable else "sim-shm"
+        self.revocable = revocable
+        self.node = node
+        self.memory = cast(SimMemory, memory)
+        self.windows: dict[int, _Window] = {}
+        self.revoked: set[int] = set()
+        self.outbounds: dict[int, _Outbound] = {}
+        self._id = node.world.serial()
+        node.world.links[self._id] = self
+
+    def describe(self) -> bytes:
+        return pack(self._id)
+
+    def connect(self, description: bytes) -> "_Outbound":
+        outbound = _Outbound(self, self._find(unpack(description, int)))
+        number = self.node.world.serial()
+        outbound.description = pack((self._id, number))
+        self.outbounds[number] = outbound
+        return outbound
+
+    def accept(self, description: bytes) -> "_Inbound":
+        link_id, number = unpack(description, tuple[int, int])
+        if (outbound := self._find(link_id).outbounds.get(number)) is None:
+            raise LinkError("the peer has no such session")
+        return _Inbound(self, outbound)
+
+    def close(self) -> None:
+        self.node.world.links.pop(self._id, None)
+
+    def _find(self, link_id: int) -> "SimLink":
+        if (link := self.node.world.links.get(link_id)) is None:
+            raise LinkError("the peer is gone")
+        return link
+
+
+class _Outbound:
+    description: bytes
+
+    def __init__(self, link: SimLink, peer: SimLink) -> None:
+        self.link, self.peer = link, peer
+        self.closed = False
+        self.num_writes = 0
+        self.landed = NO_CLOCK
+
+    @property
+    def broken(self) -> bool:
+        return self.peer.node.exited and not self.link.revocable
+
+    def dial(self, ticket: bytes) -> bytes | None:
+        return None if unpack(ticket, tuple[int, bool])[1] else b"dial"
+
+    def open(self, ticket: bytes) -> "_Writer":
+        return _Writer(self, unpack(ticket, tuple[int, bool])[0])
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class _Writer:
+    def __init__(self, outbound: _Outbound, window_id: int) -> None:
+        self._outbound, self._id = outbound, window_id
+        self._node, self._world = outbound.link.node, outbound.link.node.world
+        window = outbound.peer.windows.get(window_id)
+        self._actor = Actor(f"{self._node.name}'s link", window.request if window else "(aborted)")
+        self._queue: deque[tuple[CopyPlan | None, Clock, Completion]] = deque()
+        self._clock = NO_CLOCK
+        self._error: LinkError | None = None
+
+    def write(self, plan: CopyPlan | None) -> Fence:
+        done = Completion(self._node)
+        self._queue.append((plan, self._node.known, done))
+        self._outbound.num_writes += 1
+        if len(self._queue) == 1:
+            self._advance(self._run())
+        return done
+
+    def finish(self) -> Fence:
+        return self.write(None)
+
+    def close(self) -> None:
+        pass
+
+    def _advance(self, parts: Generator[float, None, None]) -> None:
+        """The wire outlives its process, so these are not the node's tasks. It does stall with it."""
+        if self._node.stalled_until > self._world.now:
+            self._world.at(self._node.stalled_until, lambda: self._advance(parts))
+        elif (duration_s := next(parts, None)) is not None:
+            self._world.at(self._world.jittered(duration_s), lambda: self._advance(parts))
+
+    def _run(self) -> Generator[float, None, None]:
+        while self._queue:
+            plan, known, done = self._queue[0]
+            yield _LATENCY_S
+            op = self._world.checker.begin(self._actor, join(self._clock, known))
+            if plan is not None:
+                first, rest = tear(self._world, plan)
+                self._send(op, first)
+                self._world.mid_write(self._node)
+                yield _CONGESTION_S if self._world.faults.fires("congestion") else _WRITE_S
+                self._send(op, rest)
+            else:
+                self._may_land()
+            self._clock = self._world.checker.end(op)
+            self._queue.popleft()
+            self._outbound.num_writes -= 1
+            done.complete(self._clock, self._error)
+
+    def _may_land(self) -> bool:
+        link, peer = self._outbound.link, self._outbound.peer
+        if self._node.dead and ((self._node.exited and not link.revocable) or self._world.choose(2)):
+            self._error = LinkError("the sender died")
+        elif link.revocable and (self._id in peer.revoked or peer.node.dead or self._outbound.closed):
+            self._error = LinkError("the queue pair is gone")
+        return self._error is None
+
+    def _send(self, op: Operation, part: CopyPlan) -> None:
+        if not (self._may_land() and len(part.length)):
+            return
+        link, peer, world = self._outbound.link, self._outbound.peer, self._world
+        link.memory.touch(op, part.src, part.length, write=False)
+        payload = gather(link.memory, part.src, part.length)
+        if world.faults.fires("flipped-bit"):
+            payload[0] ^= 1
+
+        before = join(self._clock, self._queue[0][1])
+
+        def land(op: Operation) -> None:
+            peer.memory.touch(op, part.dst, part.length, write=True)
+            execute(part._replace(src=part.length.cumsum() - part.length), payload, peer.memory.array)
+            self._outbound.landed = join(self._outbound.landed, op.clock)
+            if (window := peer.windows.get(self._id)) is not None:
+                window.written = join(window.written, op.clock)
+
+        def land_late() -> None:
+            if self._id not in peer.revoked:
+                late = world.checker.begin(self._actor, before)  # the failed completion says nothing of it
+                land(late)
+                world.checker.end(late)
+
+        if link.revocable and world.faults.fires("send-error"):
+            self._error = LinkError("the write timed out (injected)")
+            world.at(world.jittered(_CONGESTION_S), land_late)
+        else:
+            land(op)
+
+
+class _Inbound:
+    def __init__(self, link: SimLink, outbound: _Outbound) -> None:
+        self.link, self.outbound = link, outbound
+
+    @property
+    def broken(self) -> bool:
+        out = self.outbound
+        return not self.link.revocable and (out.link.node.exited or (out.closed and not out.num_writes))
+
+    def open(self, extents: Callable[[], Extents]) -> "_Window":
+        return _Window(self, self.link.memory.owner_at(extents()[0]))
+
+    def close(self) -> None:
+        pass
+
+
+class _Window:
+    def __init__(self, inbound: _Inbound, request: str | None) -> None:
+        self._inbound, self._link, self._world = inbound, inbound.link, inbound.link.node.world
+        self.request = request
+        self.written = NO_CLOCK
+        self._id = self._world.serial()
+        self._connected = not (self._link.revocable and self._world.choose(2, _NEW_LANE_CHANCE))
+        self._link.windows[self._id] = self
+
+    @property
+    def ticket(self) -> bytes:
+        return pack((self._id, self._connected))
+
+    def answer(self, dial: bytes) -> None:
+        self._connected = True
+
+    def landed(self) -> Fence:
+        return stopped_fence()
+
+    def revoke(self) -> Fence:
+        node = self._link.node
+        if not self._link.revocable:
+            return PolledFence(self._sender_has_stopped)
+        done = Completion(node)
+
+        def destroy() -> None:
+            self._link.revoked.add(self._id)
+            done.complete(self.written)
+
+        node.at(self._world.jittered(_REVOKE_S), destroy)
+        return done
+
+    def close(self) -> None:
+        del self._link.windows[self._id]
+
+    def _sender_has_stopped(self) -> bool:
+        if stopped := self._inbound.broken:
+            self._link.node.observe(self._inbound.outbound.landed)
+        return stopped
