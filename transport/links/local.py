@@ -9,12 +9,14 @@ import os
 import re
 import select
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from kvcache import Fence
+from kvcache import CopyPlan, Fence, InvalidState, all_of
 from kvcache.fence import PolledFence, stopped_fence
 from kvcache.host import HostMemory
 from transport.errors import LinkError
@@ -83,6 +85,8 @@ class LocalInbound:
 
     def __init__(self, beacon: bytes) -> None:
         self._beacon = PeerMemory(beacon)
+        if len(self._beacon.array) != 1:  # the first byte of a pool would pass for the flag
+            raise LinkError("the peer named memory that is not a beacon")
 
     @property
     def broken(self) -> bool:
@@ -102,3 +106,76 @@ class LocalInbound:
 
     def close(self) -> None:
         pass
+
+
+class LocalOutbound(ABC):
+    """A session's sending end."""
+
+    def __init__(self) -> None:
+        self._beacon = Beacon()
+        self.description = self._beacon.description
+        self.closed = False
+
+    @abstractmethod
+    def _copy(self, plan: CopyPlan) -> Fence: ...
+
+    @abstractmethod
+    def _drain(self, beacon: Beacon) -> None:
+        """Mark the beacon once every copy has stopped. Do not wait for that here."""
+
+    def dial(self, ticket: bytes) -> None:
+        return None
+
+    def open(self, ticket: bytes) -> "_Writer":
+        if ticket != LocalInbound.ticket:
+            raise LinkError("the peer sent a malformed ticket")
+        return _Writer(self)
+
+    def write(self, plan: CopyPlan) -> Fence:
+        if self.closed:  # the receiver takes the beacon to mean that no write can start
+            return stopped_fence(LinkError("this session is closed"))
+        return self._copy(plan)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._drain(self._beacon)
+
+
+class _Writer:
+    def __init__(self, outbound: LocalOutbound) -> None:
+        self._outbound = outbound
+        self._writes: list[Fence] = []
+
+    def write(self, plan: CopyPlan) -> Fence:
+        self._writes.append(self._outbound.write(plan))
+        return self._writes[-1]
+
+    def finish(self) -> Fence:
+        return all_of(self._writes)
+
+    def close(self) -> None:
+        pass
+
+
+Out = TypeVar("Out", bound=LocalOutbound)
+
+
+class Sessions:
+    """A link's sending ends. Closing the link closes them, or their receivers would wait for this process to exit."""
+
+    def __init__(self) -> None:
+        self._open: list[LocalOutbound] = []
+        self.closed = False
+
+    def start(self, connect: Callable[[], Out]) -> Out:
+        if self.closed:
+            raise InvalidState("this link is closed")
+        outbound = connect()
+        self._open = [*(other for other in self._open if not other.closed), outbound]
+        return outbound
+
+    def close(self) -> None:
+        self.closed = True
+        while self._open:
+            self._open.pop().close()
