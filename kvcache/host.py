@@ -17,7 +17,7 @@ from kvcache.device import Memory
 from kvcache.errors import InvalidArgument, InvalidState, Unavailable
 from kvcache.fence import Fence
 from kvcache.geometry import Geometry, Offsets
-from kvcache.native import checksum, execute
+from kvcache.native import checksum, execute, require
 from kvcache.plan import CopyPlan
 
 log = logging.getLogger("kvfence")
@@ -108,6 +108,7 @@ def _run(queue: SimpleQueue[_Work | None]) -> None:
 
 class HostDevice:
     def __init__(self) -> None:
+        require()
         self.compute = HostStream("compute")
         self.load = HostStream("load")
         self.write_back = HostStream("write-back")
