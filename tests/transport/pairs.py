@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from kvcache import CopyPlan
+from kvcache import CopyPlan, Geometry, Layout
 from kvcache.host import HostMemory
 
 PATIENCE_S = 60  # only ends a test that has already failed
@@ -24,6 +24,16 @@ def pattern(num_bytes):
 def plan_of(*fragments):
     """A plan from (source, destination, length) triples."""
     return CopyPlan(*np.array(fragments, np.int64).reshape(-1, 3).T.copy())
+
+
+def assert_exactly(received, *plans):
+    """These plans' bytes have come from a sender's pool of the same size, and no others."""
+    source, expected = pattern(len(received)), np.zeros_like(received)
+    for plan in plans:
+        for src, dst, length in zip(*plan, strict=True):
+            expected[dst : dst + length] = source[src : src + length]
+    (wrong,) = (received != expected).nonzero()
+    assert not len(wrong), f"{len(wrong)} wrong bytes, from offset {wrong[0]} to {wrong[-1]}"
 
 
 class End:
@@ -82,8 +92,8 @@ class ProcessPair:
 
     num_bytes = 16 << 20  # more than the sockets' buffers hold
 
-    def __init__(self, child):
-        self.child = child
+    def __init__(self, get_child):
+        self.child = child = get_child()
         self.freeze, self.thaw, self.kill = child.freeze, child.thaw, child.kill
         self.near = self.make_end(far=False)
         self.far = child.run(self.make_end, True)
@@ -143,3 +153,59 @@ class CudaIpcPair(ProcessPair):
 
         memory = CudaMemory(cls.num_bytes, gpu=0)
         return GpuEnd(memory, CudaIpcLink(memory))
+
+
+class FakeCudaIpcPair(ProcessPair):
+    """The real link and kernel source over a fake of CUDA, on the CPU."""
+
+    num_bytes = 2 << 20
+
+    @classmethod
+    def make_end(cls, far):
+        from kvcache.cuda.memory import CudaMemory
+        from tests.gpu.fake_cuda import FakeCuda
+        from transport.links.cuda_ipc import CudaIpcLink
+
+        with FakeCuda().installed() as fake:
+            memory = CudaMemory(cls.num_bytes, gpu=0)
+            end = End(memory, CudaIpcLink(memory))
+        end.fake = fake
+        return end
+
+
+class SimRdmaPair:
+    """Both ends are in this process, and waiting runs the simulation."""
+
+    revocable = True
+    num_bytes = 256 << 10
+
+    def __init__(self, get_child):
+        from stress.choices import Choices
+        from stress.sim.link import SimLink
+        from stress.sim.memory import SimMemory
+        from stress.sim.world import Node, World
+
+        self._world = World(Choices(seed=0))
+        near, self._far_node = Node(self._world, "near"), Node(self._world, "far")
+        geometry = Geometry(Layout.mla(1, 32, "fp16"), num_pages=self.num_bytes // 1024 - 1, page_size=16)
+        memories = {node: SimMemory(node, node.name, geometry) for node in (near, self._far_node)}
+        self.near, self.far = (End(memory, SimLink(node, memory, self.revocable)) for node, memory in memories.items())
+        self.far.store_pattern()
+        self.kill = self._far_node.crash
+
+    def until(self, condition):
+        assert self._world.run(PATIENCE_S, condition), "the condition never came true"
+
+    def freeze(self):
+        self._far_node.stall(100 * PATIENCE_S)
+
+    def thaw(self):
+        self._world.run(self._far_node.stalled_until - self._world.now)
+
+    def close(self):
+        self.far.close()
+        self.near.close()
+
+
+class SimShmPair(SimRdmaPair):
+    revocable = False

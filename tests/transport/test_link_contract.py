@@ -7,16 +7,19 @@ import pytest
 
 from kvcache import CopyPlan, KVFenceError
 from tests.transport import pairs
-from tests.transport.pairs import Session, pattern, plan_of
+from tests.transport.pairs import Session, assert_exactly, plan_of
 from tests.transport.remote import Child
 from transport.errors import LinkError
 
 REVOCABLE = [
+    pytest.param(pairs.SimRdmaPair, id="sim-revocable"),
     pytest.param(pairs.TcpPair, id="tcp"),
     pytest.param(pairs.RdmaPair, id="rdma", marks=pytest.mark.rdma),
 ]
 IRREVOCABLE = [
+    pytest.param(pairs.SimShmPair, id="sim-irrevocable"),
     pytest.param(pairs.ShmPair, id="shm"),
+    pytest.param(pairs.FakeCudaIpcPair, id="cuda-ipc-on-a-fake"),
     pytest.param(pairs.CudaIpcPair, id="cuda-ipc", marks=pytest.mark.gpu),
 ]
 every_link = pytest.mark.parametrize("pair", REVOCABLE + IRREVOCABLE, indirect=True)
@@ -44,7 +47,7 @@ def living_child():
 
 @pytest.fixture
 def pair(request, living_child):
-    with closing(request.param(living_child())) as pair:
+    with closing(request.param(living_child)) as pair:
         yield pair
 
 
@@ -81,13 +84,7 @@ def assert_refused(pair, writer, plan):
 
 
 def assert_holds(pair, *plans):
-    """The receiver has these plans' bytes, and no others."""
-    source, expected = pattern(pair.num_bytes), np.zeros(pair.num_bytes, np.uint8)
-    for plan in plans:
-        for src, dst, length in zip(*plan, strict=True):
-            expected[dst : dst + length] = source[src : src + length]
-    (wrong,) = (pair.near.read() != expected).nonzero()
-    assert not len(wrong), f"{len(wrong)} wrong bytes, from offset {wrong[0]} to {wrong[-1]}"
+    assert_exactly(pair.near.read(), *plans)
 
 
 def scattered(num_bytes, count, max_length):

@@ -57,6 +57,7 @@ class PeerMemory:
                 os.close(path_fd)
         except (OSError, OverflowError, ValueError) as error:
             raise LinkError(f"the peer is not a process of this user, machine and PID namespace ({error})") from None
+        self.pid = where.pid
         self.address: int = self.array.ctypes.data
         self._exit = select.poll()
         self._exit.register(pidfd, select.POLLIN)
@@ -83,7 +84,8 @@ class LocalInbound:
 
     ticket = b""
 
-    def __init__(self, beacon: bytes) -> None:
+    def __init__(self, beacon: bytes, exit_is_proof: bool = True) -> None:
+        self._exit_is_proof = exit_is_proof
         self._beacon = PeerMemory(beacon)
         if len(self._beacon.array) != 1:  # the first byte of a pool would pass for the flag
             raise LinkError("the peer named memory that is not a beacon")
@@ -102,7 +104,7 @@ class LocalInbound:
         return stopped_fence()
 
     def revoke(self) -> Fence:
-        return PolledFence(lambda: self.broken)
+        return PolledFence(lambda: bool(self._beacon.array[0]) or (self._exit_is_proof and self._beacon.exited()))
 
     def close(self) -> None:
         pass
@@ -111,10 +113,16 @@ class LocalInbound:
 class LocalOutbound(ABC):
     """A session's sending end."""
 
-    def __init__(self) -> None:
+    def __init__(self, peer: PeerMemory) -> None:
+        self._peer = peer
         self._beacon = Beacon()
         self.description = self._beacon.description
         self.closed = False
+        self.on_close: Callable[[LocalOutbound], object] = lambda outbound: None
+
+    @property
+    def broken(self) -> bool:
+        return self.closed or self._peer.exited()
 
     @abstractmethod
     def _copy(self, plan: CopyPlan) -> Fence: ...
@@ -139,6 +147,7 @@ class LocalOutbound(ABC):
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self.on_close(self)
             self._drain(self._beacon)
 
 
@@ -172,10 +181,11 @@ class Sessions:
         if self.closed:
             raise InvalidState("this link is closed")
         outbound = connect()
-        self._open = [*(other for other in self._open if not other.closed), outbound]
+        outbound.on_close = self._open.remove
+        self._open.append(outbound)
         return outbound
 
     def close(self) -> None:
         self.closed = True
-        while self._open:
-            self._open.pop().close()
+        for outbound in list(self._open):
+            outbound.close()

@@ -32,12 +32,8 @@ class ShmLink:
 
 class _Outbound(LocalOutbound):
     def __init__(self, stream: HostStream, source: Memory, peer: PeerMemory) -> None:
-        super().__init__()
-        self._stream, self._source, self._peer = stream, source, peer
-
-    @property
-    def broken(self) -> bool:
-        return self.closed or self._peer.exited()
+        super().__init__(peer)
+        self._stream, self._source = stream, source
 
     def _copy(self, plan: CopyPlan) -> Fence:
         return self._stream.copy(plan, self._source, self._peer)

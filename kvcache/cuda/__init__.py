@@ -1,0 +1,1 @@
+"""CUDA through CuPy. Importing these modules needs neither CuPy nor a GPU."""

@@ -1,0 +1,1 @@
+../../native/copy_plan.cu

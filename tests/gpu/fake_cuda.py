@@ -1,0 +1,215 @@
+"""A FAKE of the few CuPy and driver calls that kvfence makes. It tests our logic, and says nothing about a GPU.
+
+Device memory is host memory that another process can map, a stream is a thread, and the kernel is the real
+source compiled for the CPU. As in CUDA, work is asynchronous, an event never recorded is done, and touching
+memory that was freed is a fault that lasts for good.
+"""
+
+import ctypes
+import subprocess
+import tempfile
+import threading
+import weakref
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from kvcache.host import HostMemory, HostStream
+from transport.errors import LinkError
+from transport.links.local import PeerMemory, describe
+
+Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_FOUND": 500})
+
+
+@cache
+def host_kernel():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("kernel_on_host.cpp"), f"{folder}/kernel.so"
+        subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
+        kernel = ctypes.CDLL(library)
+    kernel.launch.argtypes, kernel.launch.restype = [ctypes.c_int64] * 7, None
+    return kernel
+
+
+class _Allocation(np.ndarray):
+    """Bytes with the `ptr` that CuPy's memory objects have."""
+
+    @property
+    def ptr(self):
+        return self.ctypes.data
+
+
+class FakeCuda:
+    def __init__(self):
+        self.device = 0
+        self.mps = 0
+        self.faulted = False
+        self.failing = set()  # names of calls that raise
+        self.streams = []
+        self.imports = {}
+        self._live = weakref.WeakValueDictionary()
+        self._exportable = {}
+        self.current_stream = None
+        runtime = self._calls(
+            getDeviceCount=lambda: 2,
+            getDevice=lambda: self.device,
+            setDevice=lambda device: setattr(self, "device", device),
+            deviceGetAttribute=lambda attribute, device: {133: self.mps}[attribute],
+            deviceSynchronize=lambda: None,
+            memset=ctypes.memset,
+            memcpyAsync=self._memcpy,
+            ipcGetMemHandle=self._export,
+            ipcOpenMemHandle=self._import,
+            ipcCloseMemHandle=self.imports.pop,
+        )
+        runtime.memcpyHostToDevice = 1
+        cuda = self._calls(
+            Memory=self._malloc,
+            alloc=self.unexportable,
+            alloc_pinned_memory=self.unexportable,
+            UnownedMemory=lambda ptr, size, owner, device: _at(ptr, size),
+            MemoryPointer=lambda memory, offset: SimpleNamespace(memory=memory, offset=offset),
+            Stream=lambda non_blocking: _Stream(self),
+            Event=lambda disable_timing: _Event(self),
+        )
+        cuda.runtime, cuda.compiler = runtime, SimpleNamespace(CompileException=SyntaxError)
+        self._cupy = SimpleNamespace(
+            cuda=cuda,
+            ndarray=lambda shape, dtype, pointer: np.frombuffer(pointer.memory.data, dtype, *shape, pointer.offset),
+            RawKernel=lambda code, name: _Kernel(self),
+        )
+        self._driver = SimpleNamespace(CUresult=Status, cuMemGetAddressRange=self._range)
+
+    @contextmanager
+    def installed(self):
+        """Whatever is built inside keeps using the fake."""
+        with mock.patch("kvcache.cuda.gpu.import_cuda", lambda: (self._cupy, self._driver)):
+            yield self
+
+    @contextmanager
+    def stalled(self):
+        """Work queued inside does not start until the end."""
+        gate = threading.Event()
+        for stream in self.streams:
+            stream.worker.launch(gate.wait)
+        try:
+            yield
+        finally:
+            gate.set()
+
+    def unexportable(self, num_bytes):
+        return self._track(np.full(num_bytes, 0xAA, np.uint8))
+
+    def check(self, call):
+        if call in self.failing:
+            raise RuntimeError(f"fake error from {call}")
+
+    def queue(self, stream, addresses, work):
+        def run():
+            held = [self._holding(address) for address in addresses]
+            self.faulted |= any(allocation is None for allocation in held)
+            if not self.faulted:
+                work()
+
+        stream.worker.launch(run)
+
+    def _calls(self, **calls):
+        def checked(name, call):
+            return lambda *args, **kwargs: self.check(name) or call(*args, **kwargs)
+
+        return SimpleNamespace(**{name: checked(name, call) for name, call in calls.items()})
+
+    def _track(self, array):
+        allocation = array.view(_Allocation)
+        self._live[allocation.ptr] = allocation
+        return allocation
+
+    def _holding(self, address):
+        allocations = [each for ref in self._live.valuerefs() if (each := ref()) is not None]
+        return next((each for each in allocations if 0 <= address - each.ptr < each.size), None)
+
+    def _range(self, address):
+        if (allocation := self._holding(address)) is None:
+            return Status.CUDA_ERROR_NOT_FOUND, None, None
+        return Status.CUDA_SUCCESS, allocation.ptr, allocation.size
+
+    def _malloc(self, num_bytes):
+        memory = HostMemory(num_bytes)
+        memory.array[:] = 0xAA
+        self._exportable[memory.address] = memory
+        return self._track(memory.array)
+
+    def _export(self, base):
+        if base not in self._exportable:
+            raise RuntimeError("cudaErrorInvalidValue: invalid argument")
+        return describe(self._exportable[base]).ljust(64, b" ")
+
+    def _import(self, handle):
+        try:
+            allocation = self._track(PeerMemory(handle.rstrip(b" ")).array)
+        except LinkError:
+            raise RuntimeError("cudaErrorInvalidResourceHandle: invalid resource handle") from None
+        self.imports[allocation.ptr] = allocation
+        return allocation.ptr
+
+    def _memcpy(self, dst, src, num_bytes, kind, stream):
+        self.queue(self.streams[stream], (dst, src), lambda: ctypes.memmove(dst, src, num_bytes))
+
+
+def _at(address, num_bytes):
+    return np.frombuffer((ctypes.c_uint8 * num_bytes).from_address(address), np.uint8)
+
+
+class _Event:
+    def __init__(self, fake):
+        self._fake, self.fence = fake, None
+
+    @property
+    def done(self):
+        return not self._fake.faulted and (self.fence is None or self.fence.stopped)
+
+
+class _Stream:
+    def __init__(self, fake):
+        self._fake, self._device = fake, fake.device
+        self.worker, self.ptr = HostStream("fake-cuda"), len(fake.streams)
+        fake.streams.append(self)
+
+    def __enter__(self):
+        assert self._fake.device == self._device
+        self._fake.current_stream = self
+
+    def __exit__(self, *exc_info):
+        self._fake.current_stream = None
+
+    def record(self, event):
+        self._fake.check("record")
+        event.fence = self.worker.record()
+        return event
+
+    def wait_event(self, event):
+        self.worker.wait(event.fence)
+
+    def synchronize(self):
+        self.worker.record().wait()
+        if self._fake.faulted:
+            raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+
+
+class _Kernel:
+    def __init__(self, fake):
+        self._fake = fake
+
+    def compile(self):
+        self._fake.check("compile")
+        host_kernel()
+
+    def __call__(self, grid, block, arguments):
+        self._fake.check("launch")
+        values = [int(argument) for argument in arguments]
+        self._fake.queue(self._fake.current_stream, values[:3], lambda: host_kernel().launch(*grid, *block, *values))
