@@ -9,7 +9,7 @@
 
 /* The kernel reads the whole vector on each call, however little the socket then takes. */
 #define MAX_VECTORS 1024
-#define MAX_CALL_BYTES (1 << 20)
+#define MAX_CALL_BYTES (256 << 10)
 
 /* No call sleeps while it has the memory. The only wait is in poll, which `stop_fd` or a shutdown ends. */
 static int64_t move(int fd, short direction, int stop_fd, struct iovec head, uint8_t *memory, int64_t size,

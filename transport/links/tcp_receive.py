@@ -55,20 +55,19 @@ class TcpWindow:
             revocation.wait()
 
     def covers(self, offsets: Offsets, lengths: Offsets) -> bool:
-        starts, limits = self._runs
-        limit = limits[starts.searchsorted(offsets, "right")]
-        return bool(((offsets < limit) & (lengths > 0) & (lengths <= limit - offsets) & (offsets >= 0)).all())
+        """Only for fragments that are known to lie within the pool."""
+        run_starts, run_ends = self._runs
+        starts, ends = _sorted_edges(offsets, lengths)
+        return bool((ends <= run_ends[run_starts.searchsorted(starts, "right")]).all())
 
     @cached_property
     def _runs(self) -> tuple[Offsets, Offsets]:
         """Where each run of granted bytes starts, and where it ends. The ends follow a zero, for "before any run"."""
         try:
-            offsets, lengths = self._extents()
-            starts, ends = np.sort(offsets), np.sort(offsets + lengths)
+            starts, ends = _sorted_edges(*self._extents())
         except Exception:
             log.exception("a grant's extents could not be found, so it allows nothing")
             starts = ends = np.zeros(0, np.int64)
-        # Sorted apart, starts and ends still show each gap: as many extents have ended there as have started.
         gap = starts[1:] > ends[:-1]
         return np.concatenate((starts[:1], starts[1:][gap])), np.concatenate(([0], ends[:-1][gap], ends[-1:]))
 
@@ -149,7 +148,7 @@ class TcpInbound:
         received = 0
         if (window := self._windows.get(ticket)) is None:
             verdict = Verdict.GRANT_ENDED
-        elif window.covers(offsets, lengths) and self._fits(offsets, lengths, num_bytes):
+        elif self._fits(offsets, lengths, num_bytes) and window.covers(offsets, lengths):
             received = self._fill(connection, window, offsets, lengths, num_bytes)
             verdict = Verdict.APPLIED if received == num_bytes else Verdict.GRANT_ENDED
         else:
@@ -185,6 +184,11 @@ class TcpInbound:
                 os.eventfd_read(self._interrupt)  # or it would stop the next frame, which is another window's
                 revocation.succeed()
         return received
+
+
+def _sorted_edges(offsets: Offsets, lengths: Offsets) -> tuple[Offsets, Offsets]:
+    """Sorted apart, they cover the same bytes: a byte is covered if more extents have started by then than ended."""
+    return np.sort(offsets), np.sort(offsets + lengths)
 
 
 def _read(connection: socket.socket, num_bytes: int) -> bytes:
