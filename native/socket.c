@@ -7,9 +7,12 @@
 
 #include "kvfence.h"
 
-/* The kernel reads the whole vector on each call, however little the socket then takes. */
+/* The kernel reads every vector on each call, however little the socket then takes. So there are more than a few
+   only when they are small. */
+#define FEW_VECTORS 64
 #define MAX_VECTORS 1024
-#define MAX_CALL_BYTES (256 << 10)
+#define MIN_CALL_BYTES (256 << 10)
+#define MAX_CALL_BYTES (4 << 20)
 
 /* No call sleeps while it has the memory. The only wait is in poll, which `stop_fd` or a shutdown ends. */
 static int64_t move(int fd, short direction, int stop_fd, struct iovec head, uint8_t *memory, int64_t size,
@@ -22,7 +25,8 @@ static int64_t move(int fd, short direction, int stop_fd, struct iovec head, uin
         if (head.iov_len > 0) vectors[message.msg_iovlen++] = head;
         while (left > 0 && skip >= lengths[fragment]) skip -= lengths[fragment++];
         struct part rest = {fragment, skip, left < MAX_CALL_BYTES ? left : MAX_CALL_BYTES};
-        while (rest.size > 0 && message.msg_iovlen < MAX_VECTORS) {
+        int64_t most = rest.size;
+        while (rest.size > 0 && message.msg_iovlen < (most - rest.size < MIN_CALL_BYTES ? MAX_VECTORS : FEW_VECTORS)) {
             struct part piece = take_piece(&rest, lengths);
             vectors[message.msg_iovlen++] = (struct iovec){memory + offsets[piece.fragment] + piece.skip, piece.size};
         }
