@@ -40,6 +40,11 @@ class Geometry:
             spans = -(-spans * (self.num_pages + 1) // PLANE_ALIGNMENT) * PLANE_ALIGNMENT
         return np.cumsum(spans) - spans
 
+    def extents(self, pages: NDArray[np.int32], planes: list[int]) -> tuple[Offsets, Offsets]:
+        """The offset and length of each of these pages in each of these planes."""
+        offsets = self.bases[planes, None] + self.strides[planes, None] * pages
+        return offsets.ravel(), self.sizes[planes].repeat(len(pages))
+
     @property
     def num_bytes(self) -> int:
         return int(self.bases[-1] + self.num_pages * self.strides[-1] + self.sizes[-1])

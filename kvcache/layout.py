@@ -171,6 +171,13 @@ class Layout:
             if component.layers is None or layer in component.layers
         )
 
+    @cached_property
+    def planes_by_layer(self) -> list[list[int]]:
+        by_layer: list[list[int]] = [[] for _ in range(self.num_layers)]
+        for n, plane in enumerate(self.planes):
+            by_layer[plane.layer].append(n)
+        return by_layer
+
     @property
     def token_bytes(self) -> int:
         return sum(plane.component.token_bytes for plane in self.planes)

@@ -29,7 +29,7 @@ class Journal:
 
     def story(self, reader: Actor, page: int, plane: str) -> list[str]:
         """How `reader` came to find wrong bytes there, ending with the ordering that was missing."""
-        entries = [e for e in self.entries if e.plane in (None, plane) and page in e.pages]
+        entries = [e for e in list(self.entries) if e.plane in (None, plane) and page in e.pages]
         allocations = [n for n, entry in enumerate(entries) if entry.verb == "allocated"] or [0]
         owner = entries[allocations[-1]].actor if entries else reader
         writers = [entry.actor for entry in entries[allocations[-1] :] if entry.verb == "wrote"]
@@ -61,4 +61,4 @@ def _line(entry: Entry, page: int) -> str:
         case "freed":
             return f"{name} freed page {page}"
         case _:
-            return f"{entry.actor} wrote page {page}, {entry.plane}"
+            return f"{entry.actor} wrote page {page}" + (f", {entry.plane}" if entry.plane else "")

@@ -141,9 +141,7 @@ class _File:
             raise TraceError(f"{self._path}: the file has no requests")
         return found
 
-    def _agent(
-        self, entries: list[Raw], block_size: int, scope: dict[int, int], depth: int
-    ) -> list[list[Request]]:
+    def _agent(self, entries: list[Raw], block_size: int, scope: dict[int, int], depth: int) -> list[list[Request]]:
         turns: list[tuple[float, Request]] = []
         nested: list[list[Request]] = []
         for raw in entries:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcache import Geometry
+from kvcache import Geometry, Ledger
 from kvcache.ledger import Pages
 from stress.journal import Journal
 from stress.order import Actor
@@ -26,8 +26,15 @@ class Witness:
     def aborted(self, request: str, pages: Pages) -> None:
         self.journal.note(Actor(self.worker, request), "aborted", pages.copy())
 
-    def freed(self, pages: Pages) -> None:
-        self.journal.note(Actor(self.worker), "freed", pages.copy())
+    def watch(self, ledger: Ledger) -> None:
+        """Note every page that the ledger frees."""
+        on_free = ledger._on_free
+
+        def freed(pages: Pages) -> None:
+            self.journal.note(Actor(self.worker), "freed", pages.copy())
+            on_free(pages)
+
+        ledger._on_free = freed
 
     def kernel_access(self, request: str, plane: int, pages: Pages, write: bool) -> None:
         """Called by a kernel as it runs."""

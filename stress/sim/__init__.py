@@ -4,6 +4,7 @@ from stress.sim.channel import SimChannel
 from stress.sim.device import SimDevice
 from stress.sim.link import SimLink
 from stress.sim.memory import SimMemory
+from stress.sim.network import SimNetwork
 from stress.sim.world import Node, World
 
-__all__ = ["Node", "SimChannel", "SimDevice", "SimLink", "SimMemory", "World"]
+__all__ = ["Node", "SimChannel", "SimDevice", "SimLink", "SimMemory", "SimNetwork", "World"]

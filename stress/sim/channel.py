@@ -39,5 +39,8 @@ class SimChannel:
             self._node.observe(known)
         return [(peer, data) for peer, data, _ in inbox]
 
+    def forget(self, peer: str) -> None:
+        pass
+
     def close(self) -> None:
         self._node.world.channels.pop(self.address, None)

@@ -4,12 +4,14 @@ Writes tear. Those of different grants are unordered with each other and with th
 that reports an error can land later, and any part of a dead sender's writes can land.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import cast
+from typing import NamedTuple, cast
 
 from kvcache import CopyPlan, Fence, Memory
 from kvcache.fence import PolledFence, stopped_fence
+from kvcache.geometry import Offsets
 from kvcache.plan import execute
 from stress.order import NO_CLOCK, Actor, Clock, Operation, join
 from stress.sim.device import gather, tear
@@ -26,6 +28,12 @@ _REVOKE_S = 1e-3
 _NEW_LANE_CHANCE = 0.1
 
 
+class _Ticket(NamedTuple):
+    window: int
+    connected: bool
+    request: str | None  # only to name it in reports
+
+
 class SimLink:
     def __init__(self, node: Node, memory: Memory, revocable: bool = True) -> None:
         self.name = "sim-rdma" if revocable else "sim-shm"
@@ -33,6 +41,7 @@ class SimLink:
         self.node = node
         self.memory = cast(SimMemory, memory)
         self.windows: dict[int, _Window] = {}
+        self.closed = False
         self.revoked: set[int] = set()
         self.outbounds: dict[int, _Outbound] = {}
         self._id = node.world.serial()
@@ -55,6 +64,10 @@ class SimLink:
         return _Inbound(self, outbound)
 
     def close(self) -> None:
+        self.closed = True
+        for outbound in self.outbounds.values():
+            outbound.close()
+        self.node.world.run(math.inf, lambda: not any(out.num_writes for out in self.outbounds.values()))
         self.node.world.links.pop(self._id, None)
 
     def _find(self, link_id: int) -> "SimLink":
@@ -77,29 +90,35 @@ class _Outbound:
         return self.peer.node.exited and not self.link.revocable
 
     def dial(self, ticket: bytes) -> bytes | None:
-        return None if unpack(ticket, tuple[int, bool])[1] else b"dial"
+        return None if unpack(ticket, _Ticket).connected else b"dial"
 
     def open(self, ticket: bytes) -> "_Writer":
-        return _Writer(self, unpack(ticket, tuple[int, bool])[0])
+        return _Writer(self, unpack(ticket, _Ticket))
 
     def close(self) -> None:
         self.closed = True
 
 
 class _Writer:
-    def __init__(self, outbound: _Outbound, window_id: int) -> None:
-        self._outbound, self._id = outbound, window_id
+    def __init__(self, outbound: _Outbound, ticket: _Ticket) -> None:
+        self._outbound, self._id = outbound, ticket.window
         self._node, self._world = outbound.link.node, outbound.link.node.world
-        window = outbound.peer.windows.get(window_id)
-        self._actor = Actor(f"{self._node.name}'s link", window.request if window else "(aborted)")
+        self._actor = Actor(f"{self._node.name}'s link", ticket.request)
         self._queue: deque[tuple[CopyPlan | None, Clock, Completion]] = deque()
         self._clock = NO_CLOCK
         self._error: LinkError | None = None
 
     def write(self, plan: CopyPlan | None) -> Fence:
+        if self._outbound.closed:
+            return stopped_fence(LinkError("the session is closed"))
+        if plan is not None and not (
+            _fits(plan.src, plan, self._outbound.link) and _fits(plan.dst, plan, self._outbound.peer)
+        ):
+            self._error, plan = LinkError("the write lies outside the pool"), None
         done = Completion(self._node)
         self._queue.append((plan, self._node.known, done))
         self._outbound.num_writes += 1
+        self._world.writing[self] = self._actor.request
         if len(self._queue) == 1:
             self._advance(self._run())
         return done
@@ -134,12 +153,13 @@ class _Writer:
             self._queue.popleft()
             self._outbound.num_writes -= 1
             done.complete(self._clock, self._error)
+        del self._world.writing[self]
 
     def _may_land(self) -> bool:
         link, peer = self._outbound.link, self._outbound.peer
         if self._node.dead and ((self._node.exited and not link.revocable) or self._world.choose(2)):
             self._error = LinkError("the sender died")
-        elif link.revocable and (self._id in peer.revoked or peer.node.dead or self._outbound.closed):
+        elif link.revocable and (self._id in peer.revoked or peer.closed or peer.node.dead or self._outbound.closed):
             self._error = LinkError("the queue pair is gone")
         return self._error is None
 
@@ -162,7 +182,7 @@ class _Writer:
                 window.written = join(window.written, op.clock)
 
         def land_late() -> None:
-            if self._id not in peer.revoked:
+            if self._id not in peer.revoked and not peer.closed:
                 late = world.checker.begin(self._actor, before)  # the failed completion says nothing of it
                 land(late)
                 world.checker.end(late)
@@ -172,6 +192,10 @@ class _Writer:
             world.at(world.jittered(_CONGESTION_S), land_late)
         else:
             land(op)
+
+
+def _fits(offsets: Offsets, plan: CopyPlan, link: SimLink) -> bool:
+    return not len(offsets) or bool(offsets.min() >= 0 and (offsets + plan.length).max() <= len(link.memory.array))
 
 
 class _Inbound:
@@ -201,7 +225,7 @@ class _Window:
 
     @property
     def ticket(self) -> bytes:
-        return pack((self._id, self._connected))
+        return pack(_Ticket(self._id, self._connected, self.request))
 
     def answer(self, dial: bytes) -> None:
         self._connected = True

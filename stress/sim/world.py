@@ -30,6 +30,7 @@ class World:
         self.kernel: Operation | None = None  # the one that is running
         self.channels: dict[str, SimChannel] = {}
         self.links: dict[int, SimLink] = {}
+        self.writing: dict[object, str | None] = {}  # the requests that have writes on a link
         self.mid_write: Callable[[Node], object] = lambda sender: None  # a place to stall or crash it
         self._serial = 0
         self._timers: list[tuple[float, int, Task]] = []

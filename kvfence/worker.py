@@ -1,0 +1,65 @@
+"""What prefill and decode workers have in common."""
+
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache import InvalidArgument, KVCache, Memory, Pool
+from kvcache.checks import Integers, integer, integers
+from transport import Identity, TransferStats, Wiring
+from transport.endpoint import Endpoint
+
+
+class Wirer(Protocol):
+    """A `Network`, or the simulator's stand-in for one."""
+
+    def wire(self, memory: Memory, listen: bool) -> Wiring: ...
+
+
+class Worker:
+    """It lives on the thread that owns its cache, and makes progress only inside calls."""
+
+    endpoint: Endpoint
+
+    def __init__(self, cache: KVCache, context_limit: int | None) -> None:
+        if cache.pool is None:
+            raise InvalidArgument("a worker needs a cache with a layout and a device")
+        self.cache = cache
+        self.context_limit = None if context_limit is None else integer(context_limit, "context_limit", 1)
+        self._pool: Pool = cache.pool
+        layout = self._pool.geometry.layout.whole
+        self._layout = f"{layout.num_layers} layers of " + ", ".join(
+            f"{c.name} {c.num_heads}x{c.head_dim} {c.dtype}"
+            + (f" in layers {c.layers}" if c.layers is not None else "")
+            for c in layout.components
+        )
+
+    def stats(self) -> TransferStats:
+        return self.endpoint.stats()
+
+    def close(self) -> None:
+        """Abort all transfers and let go of sockets and threads. The cache stays usable."""
+        self.endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _identity(self) -> Identity:
+        cache = self.cache
+        return Identity(
+            cache.model, cache.weights_version, self._layout, cache.page_size, cache.key_lookahead, self.context_limit
+        )
+
+    def _prompt(self, tokens: Integers) -> NDArray[np.int64]:
+        prompt = integers(tokens, "tokens")
+        if self.context_limit is not None and len(prompt) > self.context_limit:
+            raise InvalidArgument(f"the prompt has {len(prompt)} tokens, and the context limit is {self.context_limit}")
+        return prompt
+
+    def _poll_cache(self) -> None:
+        if self.cache.auto_poll:
+            self.cache.poll()

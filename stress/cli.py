@@ -1,0 +1,176 @@
+"""The `kvfence` command. Exit status: 0 as expected, 1 a finding, 2 bad usage or input."""
+
+import json
+import logging
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from kvcache import InvalidArgument, Unavailable
+from stress import render
+from stress.agents import coding_agents
+from stress.cluster import FAULT_RATES, Cluster, Result
+from stress.doctor import examine
+from stress.mutants import FENCED, MUTANTS
+from stress.repro import DEFAULT_RUNS, reproduce
+from stress.scenarios import REPORTED, SCENARIOS
+from stress.setting import Setting
+from stress.traces import TraceError, read_trace
+
+DEFAULT_REQUESTS = 1000
+
+app = typer.Typer(
+    help="Reproduce KV-cache races, and stress the fenced cache. Exit status: 0 as expected, 1 a finding, 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # its tracebacks would print local variables, and so tokens
+)
+
+
+class BackendName(StrEnum):
+    SIM = "sim"
+    HOST = "host"
+    CUDA = "cuda"
+
+
+class LinkName(StrEnum):
+    SHM = "shm"
+    TCP = "tcp"
+    RDMA = "rdma"
+    CUDA_IPC = "cuda-ipc"
+
+
+BackendOption = Annotated[BackendName, typer.Option(help="sim is deterministic; host uses real processes.")]
+LinkOption = Annotated[LinkName | None, typer.Option(help="By default rdma (simulated) on sim, and shm on host.")]
+DevicesOption = Annotated[list[str] | None, typer.Option("--rdma-device", help="Use only this NIC. May be repeated.")]
+SeedOption = Annotated[int, typer.Option(min=0, help="On sim, the same seed gives the same result.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def repro(
+    scenarios: Annotated[list[str] | None, typer.Argument(help="By default, the two reported races.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run every scenario.")] = False,
+    runs: Annotated[int | None, typer.Option(min=1, help="Runs of each variant in each case.")] = None,
+    backend: BackendOption = BackendName.SIM,
+    link: LinkOption = None,
+    rdma_devices: DevicesOption = None,
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Run scenarios with their mutants, which must fail, and with the real code, which must not."""
+    if scenarios and everything:
+        raise InvalidArgument("name scenarios or pass --all, not both")
+    names = [_known(name, SCENARIOS, "scenario") for name in (SCENARIOS if everything else scenarios or REPORTED)]
+    setting, results = _setting(backend, link, rdma_devices), {}
+    for name in dict.fromkeys(names):
+        results[name] = reproduce(name, setting, seed, runs or DEFAULT_RUNS[backend])
+        if not as_json:
+            render.print_repro(_console(), name, results[name], setting)
+    as_expected = all(variant.as_expected for variants in results.values() for variant in variants)
+    if as_json:
+        print(json.dumps(render.repro_json(results, setting, seed)))
+    elif as_expected:
+        _console().print("As expected: every mutant showed its fault, and the real code showed none.")
+    raise typer.Exit(0 if as_expected else 1)
+
+
+@app.command()
+def stress(
+    trace: Annotated[Path | None, typer.Option(help="A Mooncake or coding-agent trace, or a folder of them.")] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help=f"By default {DEFAULT_REQUESTS}, or the whole trace.")
+    ] = None,
+    mutant: Annotated[str | None, typer.Option(help="Remove one fence; see `kvfence list`.")] = None,
+    tiers: Annotated[str, typer.Option(help="The prefill workers' tiers: host, or none.")] = "host",
+    backend: BackendOption = BackendName.SIM,
+    link: LinkOption = None,
+    rdma_devices: DevicesOption = None,
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Load a cluster of prefill and decode workers, with timeouts, stalls, crashes and lost messages."""
+    variant = FENCED if mutant is None else _known(mutant, MUTANTS, "mutant")
+    host_tier = "host" in [_known(tier.strip(), ("host", "none"), "tier") for tier in tiers.split(",")]
+    setting = _setting(backend, link, rdma_devices)
+    workload = read_trace(trace, requests) if trace else coding_agents(requests or DEFAULT_REQUESTS, seed)
+    errors = _console(stderr=True)
+    with (
+        setting.open(variant, seed, FAULT_RATES) as opened,
+        Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=errors,
+            transient=True,
+            disable=not errors.is_terminal,
+        ) as bar,
+    ):
+        task = bar.add_task("requests", total=workload.num_requests)
+        milestone = stride = max(workload.num_requests // 10, 100)
+
+        def show(result: Result) -> None:
+            nonlocal milestone
+            ended = result.completed + result.aborted
+            bar.update(task, completed=ended)
+            if ended >= milestone and not errors.is_terminal:
+                milestone += stride
+                errors.print(f"{ended:,} of {result.requests:,} requests, {result.found.corrupt:,} corrupt")
+
+        result = Cluster(opened, workload, host_tier).run(show)
+    if as_json:
+        print(json.dumps(render.stress_json(result, setting, seed)))
+    else:
+        render.print_stress(_console(), result, setting)
+    raise typer.Exit(0 if result.found.clean else 1)
+
+
+@app.command("list")
+def list_scenarios(as_json: JsonOption = False) -> None:
+    """List the scenarios and their mutants."""
+    if as_json:
+        print(json.dumps(render.list_json()))
+    else:
+        render.print_list(_console())
+
+
+@app.command()
+def doctor(as_json: JsonOption = False) -> None:
+    """Say which devices and links work on this machine, and how to get the rest."""
+    if as_json:
+        print(json.dumps(render.doctor_json(examine())))
+    else:
+        render.print_doctor(_console(), examine())
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def _known(name: str, known: Any, kind: str) -> str:
+    if name not in known:
+        raise InvalidArgument(f"no {kind} is called {name!r}; choose from {', '.join(known)}")
+    return name
+
+
+def _setting(backend: BackendName, link: LinkName | None, rdma_devices: list[str] | None) -> Setting:
+    default = LinkName.RDMA if backend is BackendName.SIM else LinkName.SHM
+    return Setting(backend.value, (link or default).value, tuple(rdma_devices) if rdma_devices else None)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.ERROR)
+    try:
+        app(prog_name="kvfence")
+    except (InvalidArgument, Unavailable, TraceError) as error:
+        print(f"kvfence: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

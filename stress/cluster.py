@@ -1,0 +1,163 @@
+"""A stress run: a router that keeps a cluster under load, while faults fire."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from stress.backend import Backend, Server, Spec
+from stress.engine import Report
+from stress.model import PAGE_SIZE, Job
+from stress.outcome import Findings
+from stress.workload import Request, Workload
+
+NUM_PREFILL, NUM_DECODE = 3, 2
+NUM_CLIENTS = 24
+POOL_IN_LONGEST_REQUESTS = 3
+HOST_POOL_IN_DEVICE_POOLS = 4
+STALL_S = 1.0  # longer than an abort's deadline
+RESTART_S = 0.2
+PATIENT_S = 30.0
+IMPATIENT_S = (0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1)
+
+FAULT_RATES = {
+    "short-timeout": 0.05,  # of requests
+    "lost-message": 0.01,  # of messages
+    "repeated-message": 0.01,
+    "late-message": 0.003,
+    "congestion": 0.01,  # of writes
+    "stall": 0.003,
+    "crash": 0.001,
+    "send-error": 0.001,
+    "load-error": 0.002,  # of copies
+    "write-back-error": 0.005,
+}
+
+
+@dataclass
+class Result:
+    requests: int
+    completed: int = 0
+    aborted: int = 0
+    prompt_tokens: int = 0
+    hits: Counter[str] = field(default_factory=Counter)  # prompt tokens that prefill found, by tier
+    faults: dict[str, int] = field(default_factory=dict)
+    found: Findings = field(default_factory=Findings)
+
+
+@dataclass
+class _Flight:
+    job: Job
+    turns: Iterator[Request]
+    home: int  # the prefill worker that its conversation prefers
+    prefill: Server
+    decode: Server
+
+
+class Cluster:
+    """A closed loop: each client sends its next request when the last has ended, so timestamps only give the order."""
+
+    def __init__(self, backend: Backend, workload: Workload, host_tier: bool) -> None:
+        self.result = Result(workload.num_requests)
+        self._backend, self._conversations = backend, enumerate(workload.conversations)
+        num_pages = POOL_IN_LONGEST_REQUESTS * (workload.max_tokens // PAGE_SIZE + 2)
+        num_host_pages = HOST_POOL_IN_DEVICE_POOLS * num_pages * host_tier
+        specs = [Spec(f"prefill-{n}", "prefill", num_pages, num_host_pages) for n in range(NUM_PREFILL)]
+        specs += [Spec(f"decode-{n}", "decode", num_pages) for n in range(NUM_DECODE)]
+        self._servers = {spec.name: backend.server(spec, self._on_report) for spec in specs}
+        self._flights: dict[str, _Flight] = {}
+        self._corrupt: set[str] = set()
+        self._num_sent = 0
+        backend.on_mid_write(self._maybe_fail)
+
+    def run(self, on_progress: Callable[[Result], object] = lambda result: None) -> Result:
+        backend, result = self._backend, self.result
+        for client in range(NUM_CLIENTS):
+            self._send_next(f"client-{client}", iter(()), 0)
+        while self._flights:
+            ended = result.completed + result.aborted
+            if not backend.wait(lambda: result.completed + result.aborted > ended):  # noqa: B023
+                break
+            on_progress(result)
+        backend.faults.rates.clear()
+        backend.settle()
+        result.found.hung = result.requests - result.completed - result.aborted
+        for flight in list(self._flights.values()):
+            flight.prefill.cancel(flight.job.name)
+            flight.decode.cancel(flight.job.name)
+        self._flights.clear()
+        backend.settle()
+        result.found.leaked_pages = sum(server.num_leaked() for server in self._servers.values())
+        result.found.add(backend.findings())
+        result.faults = dict(sorted(backend.faults.counts.items()))
+        return result
+
+    def _send_next(self, client: str, turns: Iterator[Request], home: int) -> None:
+        while (request := next(turns, None)) is None:
+            number, conversation = next(self._conversations, (0, None))
+            if conversation is None:
+                return
+            # A lone request is placed by its second block, since the first is usually a shared system prompt.
+            turns, home = iter(conversation), number if len(conversation) > 1 else int(conversation[0].blocks[:2][-1])
+        backend = self._backend
+        impatient = backend.faults.fires("short-timeout")
+        timeout_s = IMPATIENT_S[backend.choose(len(IMPATIENT_S))] if impatient else PATIENT_S
+        job = Job(str(self._num_sent), client, request, timeout_s=timeout_s)  # a client reuses one request id
+        self._num_sent += 1
+        self.result.prompt_tokens += request.num_prompt_tokens
+        prefills, decodes = self._with_role("prefill"), self._with_role("decode")
+        decode = min(decodes, key=lambda server: sum(f.decode is server for f in self._flights.values()))
+        self._flights[job.name] = flight = _Flight(job, turns, home, prefills[home % len(prefills)], decode)
+        decode.submit(job, flight.prefill.address)
+
+    def _on_report(self, report: Report) -> None:
+        found = self.result.found
+        if report.kind == "corrupt":
+            self._corrupt.add(report.name)
+            found.corrupt, found.story = len(self._corrupt), found.story or report.story
+        elif report.kind == "hits":
+            self.result.hits.update(report.hits)
+        elif (flight := self._flights.get(report.name)) is not None:
+            if report.kind == "admitted":  # as in SGLang, prefill starts once decode has pages
+                flight.prefill.submit(flight.job)
+            else:
+                self._end(flight, report.kind == "completed")
+
+    def _end(self, flight: _Flight, completed: bool) -> None:
+        name = flight.job.name
+        del self._flights[name]
+        self.result.completed += completed
+        self.result.aborted += not completed
+        # Prefill hears of it late, so that it is the protocol that has to stop the writes.
+        self._backend.after(RESTART_S, lambda: flight.prefill.cancel(name))
+        self._send_next(flight.job.request_id, flight.turns, flight.home)
+
+    def _maybe_fail(self, sender: Server) -> None:
+        faults = self._backend.faults
+        if faults.fires("stall"):
+            victim = self._victim(sender)
+            victim.stall(STALL_S)
+            for flight in [flight for flight in self._flights.values() if flight.prefill is victim][:1]:
+                flight.decode.cancel(flight.job.name)
+        elif len(self._servers) == NUM_PREFILL + NUM_DECODE and faults.fires("crash"):
+            self._crash(self._victim(sender))
+
+    def _victim(self, sender: Server) -> Server:
+        decodes = self._with_role("decode")
+        return sender if self._backend.choose(4) < 3 else decodes[self._backend.choose(len(decodes))]
+
+    def _crash(self, server: Server) -> None:
+        def restart() -> None:
+            self._servers[server.spec.name] = self._backend.server(server.spec, self._on_report)
+            self._servers = dict(sorted(self._servers.items()))
+
+        del self._servers[server.spec.name]
+        server.crash()
+        self._backend.after(RESTART_S, restart)
+        for flight in list(self._flights.values()):
+            if flight.decode is server:
+                self._end(flight, False)
+            elif flight.prefill is server:
+                flight.decode.cancel(flight.job.name)
+
+    def _with_role(self, role: str) -> list[Server]:
+        return [server for server in self._servers.values() if server.spec.role == role]

@@ -1,0 +1,146 @@
+"""The simulated back end: every engine on a node of one world."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from kvfence import DecodeRequest
+from stress.assemble import make_engine, make_model
+from stress.backend import TIMEOUTS, Listener, Server, Spec
+from stress.choices import Choices
+from stress.engine import DecodeEngine
+from stress.model import Job, Model
+from stress.outcome import Findings
+from stress.sim.device import SimDevice
+from stress.sim.network import SimNetwork
+from stress.sim.world import Node, World
+
+_PATIENCE_S = 120.0
+_IDLE_STEP_S = 0.5
+_GATE_S = 3.0
+_SETTLE_S = 10.0  # longer than any delay that the simulator injects
+_REVOKED_WITHIN_S = TIMEOUTS.abort_s + 0.1
+
+
+class SimServer:
+    def __init__(self, backend: "SimBackend", spec: Spec, listener: Listener) -> None:
+        self.spec, self.address = spec, spec.name
+        self.node = node = Node(backend.world, spec.name)
+        self.engine = make_engine(spec, SimDevice(node), SimNetwork(node, backend.revocable), listener)
+        self._writes_to_gate = 1 + backend.choose(2) if spec.gated else 0
+        self._alarm = math.inf
+        node.on_wake = self._step
+
+    @property
+    def stalled(self) -> bool:
+        return self.node.stalled_until > self.node.world.now
+
+    def submit(self, job: Job, prefill: str = "") -> None:
+        self._tell(lambda: self.engine.submit(job, prefill))
+
+    def cancel(self, name: str) -> None:
+        self._tell(lambda: self.engine.cancel(name))
+
+    def stall(self, duration_s: float) -> None:
+        self.node.stall(duration_s)
+
+    def resume(self) -> bool:
+        self.node.world.run(_GATE_S + 1, lambda: not self.stalled and not self.node.world.writing)
+        return False
+
+    def crash(self) -> None:
+        self.node.crash()
+
+    def num_leaked(self) -> int:
+        return self.engine.model.num_leaked()
+
+    def on_mid_write(self) -> None:
+        self._writes_to_gate -= 1
+        if self._writes_to_gate == 0:
+            self.stall(_GATE_S)
+
+    def _tell(self, order: Callable[[], object]) -> None:
+        """A router's order carries no clock, so it adds no edge that could hide a race."""
+
+        def obey() -> None:
+            order()
+            self.node.wake()
+
+        self.node.at(self.node.world.jittered(1e-3), obey)
+
+    def _step(self) -> None:
+        self.engine.step()
+        now = self.node.world.now
+        due = min(self.engine.worker.endpoint.timers.next_due(), now + _IDLE_STEP_S)
+        if not now < self._alarm <= due:
+            self._alarm = due
+            self.node.at(due, self.node.wake)
+
+
+class SimBackend:
+    def __init__(self, choices: Choices, revocable: bool, fault_rates: Mapping[str, float] | None = None) -> None:
+        self.world = World(choices, fault_rates)
+        self.faults, self.revocable = self.world.faults, revocable
+        self._servers: dict[str, SimServer] = {}
+        self._hook: Callable[[Server], object] = lambda server: None
+        self._num_stuck = 0
+        self.world.mid_write = self._on_mid_write
+
+    def choose(self, num_options: int) -> int:
+        return self.world.choose(num_options)
+
+    def server(self, spec: Spec, listener: Listener) -> SimServer:
+        self._servers[spec.name] = server = SimServer(self, spec, listener)
+        if isinstance(server.engine, DecodeEngine):
+            server.engine.on_abort = lambda name, request: self._on_abort(server.node, name, request)
+        return server
+
+    def decode_engine(self, spec: Spec, listener: Listener) -> DecodeEngine:
+        engine = self.server(spec, listener).engine
+        assert isinstance(engine, DecodeEngine)
+        return engine
+
+    def model(self, spec: Spec) -> Model:
+        return make_model(spec, SimDevice(Node(self.world, spec.name)))
+
+    def hold_back_loads(self, model: Model) -> Callable[[], object]:
+        return lambda: None  # the schedule is left to chance
+
+    def on_mid_write(self, hook: Callable[[Server], object]) -> None:
+        self._hook = hook
+
+    def after(self, delay_s: float, task: Callable[[], object]) -> None:
+        self.world.at(self.world.now + delay_s, task)
+
+    def wait(self, condition: Callable[[], object]) -> bool:
+        for server in self._servers.values():
+            server.node.wake()
+        return self.world.run(_PATIENCE_S, condition)
+
+    def settle(self) -> None:
+        self.world.run(_SETTLE_S)
+
+    def findings(self) -> Findings:
+        world = self.world
+        return Findings(
+            races=world.num_races, hung=self._num_stuck, story=[world.first_race] if world.first_race else []
+        )
+
+    def close(self) -> None:
+        pass
+
+    def _on_mid_write(self, node: Node) -> None:
+        if not node.dead:
+            self._servers[node.name].on_mid_write()
+            self._hook(self._servers[node.name])
+
+    def _on_abort(self, node: Node, name: str, request: DecodeRequest) -> None:
+        if name in self.world.writing.values() and not request.ready:
+            self.faults.counts["abort-with-writes-in-flight"] += 1
+        aborted_at = self.world.now
+
+        def check() -> None:
+            if request.fence.pending and node.stalled_until < aborted_at:
+                self._num_stuck += 1
+
+        if self.revocable:
+            node.at(aborted_at + _REVOKED_WITHIN_S, check)

@@ -1,0 +1,20 @@
+"""The simulator's stand-in for `transport.Network`."""
+
+from dataclasses import dataclass
+
+from kvcache import Memory
+from stress.sim.channel import SimChannel
+from stress.sim.link import SimLink
+from stress.sim.world import Node
+from transport import Wiring
+
+
+@dataclass(frozen=True)
+class SimNetwork:
+    node: Node
+    revocable: bool = True
+
+    def wire(self, memory: Memory, listen: bool) -> Wiring:
+        world = self.node.world
+        link = SimLink(self.node, memory, self.revocable)
+        return Wiring(SimChannel(self.node), [link], world.clock, f"{self.node.name}#{world.serial()}")

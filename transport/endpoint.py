@@ -1,0 +1,157 @@
+"""What a sender and a receiver have in common: their ways to the world, and the loop that reads them."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvcache import Geometry, InvalidArgument, InvalidState, Ledger, Pool, Shard
+from kvcache.checks import text
+from kvcache.fence import PolledFence
+from kvcache.watcher import Watcher
+from transport.errors import BadMessage, Refused
+from transport.link import Link
+from transport.messages import MAX_NAME_LENGTH, Identity, Message, decode, encode
+from transport.timers import Timeouts, Timer, Timers, seconds
+
+log = logging.getLogger("kvfence")
+
+
+class Channel(Protocol):
+    """Carries whole messages. It may lose, repeat, delay or reorder them, and `send` never blocks."""
+
+    @property
+    def address(self) -> str:
+        """Where peers reach this side, if it listens."""
+
+    def check_peer(self, peer: str) -> None:
+        """Raise `InvalidArgument` if this is no address that may be dialled."""
+
+    def send(self, peer: str, data: bytes) -> None:
+        """`peer` is a listener's address, or the name that came with a message."""
+
+    def receive(self, wait_s: float = 0) -> list[tuple[str, bytes]]: ...
+
+    def forget(self, peer: str) -> None:
+        """Drop any connection to a listener. A later `send` makes a new one."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Wiring:
+    channel: Channel
+    links: Sequence[Link]  # best first
+    clock: Callable[[], float]
+    incarnation: str  # no other start of any worker has this name
+
+
+@dataclass(frozen=True)
+class TransferStats:
+    links: dict[str, str]  # the link in use with each peer
+    completed: int
+    failed: int
+    open: int  # not yet stopped: running, or failed and waiting for proof
+    revocations: int
+    bad_messages: int
+
+
+class Endpoint(ABC):
+    """One thread owns it, the same that owns the ledger."""
+
+    def __init__(
+        self, pool: Pool, ledger: Ledger, identity: Callable[[], Identity], wiring: Wiring, timeouts: Timeouts
+    ) -> None:
+        self.pool, self.ledger, self.identity, self.timeouts = pool, ledger, identity, timeouts
+        self.channel, self.clock = wiring.channel, wiring.clock
+        self.links = {link.name: link for link in wiring.links}
+        self.timers = Timers(wiring.clock)
+        self.watcher = Watcher()
+        self.counts: Counter[str] = Counter()
+        self.closed = False
+        self._incarnation = wiring.incarnation
+        self._serial = 0
+
+    def poll(self, wait_s: float = 0) -> None:
+        """Handle every message, stopped fence and deadline. Waits up to `wait_s` for a message."""
+        self.check_open()
+        for peer, data in self.channel.receive(wait_s):
+            try:
+                self._on_message(peer, decode(data))
+            except Refused as error:
+                self._on_other_version(peer, data, error)
+            except BadMessage as error:
+                self.counts["bad_messages"] += 1
+                log.debug("dropped a message from %s: %s", peer, error)
+        self.watcher.poll()
+        self.timers.run_due()
+        self.watcher.poll()
+
+    def stats(self) -> TransferStats:
+        counts = self.counts
+        return TransferStats(
+            self._links_in_use(),
+            *(counts[name] for name in ("completed", "failed", "open", "revocations", "bad_messages")),
+        )
+
+    def close(self) -> None:
+        """Abort everything. Pages that still lack proof go on draining, and the ledger's polls notice it."""
+        if self.closed:
+            return
+        self._end_sessions()
+        for link in self.links.values():
+            link.close()
+        self.watcher.poll()
+        self.channel.close()
+        self.closed = True
+
+        def settled() -> bool:
+            self.watcher.poll()
+            return not self.counts["open"]
+
+        self.ledger.watcher.watch(PolledFence(settled), lambda: None)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise InvalidState("this worker is closed")
+
+    def check_request(self, request_id: str, timeout_s: float | None) -> float:
+        """Returns the request's timeout."""
+        self.check_open()
+        if len(text(request_id, "a request id").encode(errors="replace")) > MAX_NAME_LENGTH:
+            raise InvalidArgument(f"a request id has at most {MAX_NAME_LENGTH} bytes")
+        if not request_id.isprintable():
+            raise InvalidArgument("a request id must be printable text")
+        return self.timeouts.request_s if timeout_s is None else seconds(timeout_s, "timeout_s")
+
+    def unique_name(self) -> str:
+        self._serial += 1
+        return f"{self._incarnation}/{self._serial}"
+
+    def send(self, peer: str, message: Message) -> None:
+        if not self.closed:
+            self.channel.send(peer, encode(message))
+
+    def retry(self, callback: Callable[[], object]) -> Timer:
+        return self.timers.after(self.timeouts.retry_s, callback, repeat_upto_s=self.timeouts.check_s)
+
+    def peer_geometry(self, shard: Shard, num_pages: int) -> Geometry:
+        ours = self.pool.geometry
+        try:
+            return Geometry(ours.layout.whole.shard(shard), num_pages, ours.page_size)
+        except InvalidArgument as error:
+            raise BadMessage(f"the peer's shard does not fit the layout: {error}") from None
+
+    @abstractmethod
+    def _on_message(self, peer: str, message: Message) -> None: ...
+
+    @abstractmethod
+    def _on_other_version(self, peer: str, data: bytes, error: Refused) -> None: ...
+
+    @abstractmethod
+    def _links_in_use(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _end_sessions(self) -> None: ...

@@ -1,0 +1,62 @@
+"""Where a worker is on the real network, and which links it uses."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvcache import InvalidArgument, Memory, Unavailable
+from transport.channel import ZmqChannel
+from transport.endpoint import Wiring, log
+from transport.link import Link
+
+LINK_NAMES = ("shm", "rdma", "cuda-ipc", "tcp")  # best first
+
+
+@dataclass(frozen=True)
+class Network:
+    """By default: loopback, any free port, and every link that this machine and pool can use."""
+
+    host: str = "127.0.0.1"  # the IP address at which peers reach this machine
+    port: int = 0  # where a prefill worker listens
+    secret: bytes | str | None = field(default=None, repr=False)  # required off loopback
+    links: Sequence[str] | None = None  # best first; naming one that is missing is an error
+    rdma_devices: Sequence[str] | None = None
+
+    def wire(self, memory: Memory, listen: bool) -> Wiring:
+        names = LINK_NAMES if self.links is None else self.links
+        if isinstance(names, str) or not names or not set(names) <= set(LINK_NAMES):
+            raise InvalidArgument(f"links must be a list of some of {', '.join(LINK_NAMES)}, not {names!r}")
+        channel = ZmqChannel(self.host, self.port if listen else None, self.secret)
+        links, missing = [], []
+        for name in dict.fromkeys(names):
+            try:
+                links.append(self.open_link(name, memory))
+            except Unavailable as error:
+                missing.append(f"no {name} link: {error}")
+        if not links or (missing and self.links is not None):
+            channel.close()
+            for link in links:
+                link.close()
+            raise Unavailable("; ".join(missing))
+        log.debug("links: %s", "; ".join([link.name for link in links] + missing))
+        return Wiring(channel, links, time.monotonic, secrets.token_hex(16))
+
+    def open_link(self, name: str, memory: Memory) -> Link:
+        match name:
+            case "shm":
+                from transport.links.shm import ShmLink
+
+                return ShmLink(memory)
+            case "rdma":
+                from transport.links.rdma import RdmaLink
+
+                return RdmaLink(memory, self.rdma_devices)
+            case "cuda-ipc":
+                from transport.links.cuda_ipc import CudaIpcLink
+
+                return CudaIpcLink(memory)
+            case _:
+                from transport.links.tcp import TcpLink
+
+                return TcpLink(memory, self.host)
