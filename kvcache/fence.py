@@ -177,7 +177,7 @@ def as_fence(after: After) -> Fence | None:
     if after is None or isinstance(after, Fence):
         return after
     if isinstance(after, Future):
-        return _follow(after)
+        return follow(after)
     if isinstance(after, list | tuple):
         members = [fence for fence in map(as_fence, after) if fence is not None]
         return all_of(members) if members else None
@@ -192,7 +192,7 @@ def as_fence(after: After) -> Fence | None:
     return PolledFence(query)
 
 
-def _follow(future: Future[Any]) -> Fence:
+def follow(future: Future[Any]) -> Fence:
     fence = Fence()
     # A future can be cancelled only before it runs, so a cancelled one has stopped.
     future.add_done_callback(lambda f: fence._resolve(CancelledError() if f.cancelled() else f.exception()))
