@@ -50,6 +50,9 @@ class Server(Protocol):
         """Called last, with nothing running."""
 
 
+Hook = Callable[[Server, str], object]
+
+
 class Backend(Protocol):
     @property
     def faults(self) -> Faults: ...
@@ -70,8 +73,8 @@ class Backend(Protocol):
     def hold_back_loads(self, model: Model) -> Callable[[], object]:
         """Make the next load as slow as is allowed. Call the result once the forward pass is queued."""
 
-    def on_mid_write(self, hook: Callable[[Server], object]) -> None:
-        """Call it now and then with a prefill server that is at work."""
+    def on_mid_write(self, hook: Hook) -> None:
+        """Call it now and then with a prefill server and the name of a request that it is sending."""
 
     def after(self, delay_s: float, task: Callable[[], object]) -> None: ...
 

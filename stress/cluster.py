@@ -17,16 +17,17 @@ HOST_POOL_IN_DEVICE_POOLS = 4
 STALL_S = 1.0  # longer than an abort's deadline
 RESTART_S = 0.2
 PATIENT_S = 30.0
-IMPATIENT_S = (0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1)
+IMPATIENT_S = (0.002, 0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
 
 FAULT_RATES = {
-    "short-timeout": 0.05,  # of requests
+    "short-timeout": 0.02,  # of requests
     "lost-message": 0.01,  # of messages
     "repeated-message": 0.01,
     "late-message": 0.003,
     "congestion": 0.01,  # of writes
-    "stall": 0.003,
-    "crash": 0.001,
+    "cancel": 0.005,
+    "stall": 0.005,
+    "crash": 0.0006,
     "send-error": 0.001,
     "load-error": 0.002,  # of copies
     "write-back-error": 0.005,
@@ -131,13 +132,12 @@ class Cluster:
         self._backend.after(RESTART_S, lambda: flight.prefill.cancel(name))
         self._send_next(flight.job.request_id, flight.turns, flight.home)
 
-    def _maybe_fail(self, sender: Server) -> None:
-        faults = self._backend.faults
-        if faults.fires("stall"):
-            victim = self._victim(sender)
-            victim.stall(STALL_S)
-            for flight in [flight for flight in self._flights.values() if flight.prefill is victim][:1]:
-                flight.decode.cancel(flight.job.name)
+    def _maybe_fail(self, sender: Server, name: str) -> None:
+        faults, flight = self._backend.faults, self._flights.get(name)
+        if stalls := faults.fires("stall"):
+            self._victim(sender).stall(STALL_S)
+        if flight is not None and (stalls or faults.fires("cancel")):  # a client that meets a stall gives up
+            flight.decode.cancel(name)
         elif len(self._servers) == NUM_PREFILL + NUM_DECODE and faults.fires("crash"):
             self._crash(self._victim(sender))
 

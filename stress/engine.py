@@ -28,6 +28,7 @@ class Engine:
     def __init__(self, model: Model, report: Callable[[Report], object]) -> None:
         self.model, self.cache, self._report = model, model.cache, report
         self._watcher = Watcher()
+        self._has_told = False
 
     def _check(self, job: Job, forward: Forward, output: Fence, then: Callable[[bool], object]) -> None:
         """Wrong bytes count unless the library failed the output, as it must after a failed load."""
@@ -36,7 +37,8 @@ class Engine:
             if output.error is not None and not isinstance(output.error, OperationFailed):
                 raise output.error
             if forward.story is not None and output.succeeded:
-                self._report(Report("corrupt", job.name, story=forward.story))
+                self._report(Report("corrupt", job.name, story=[] if self._has_told else forward.story()))
+                self._has_told = True
             then(output.succeeded)
 
         self._watcher.watch(output, judge)

@@ -1,6 +1,7 @@
 """The content checker: a stand-in model whose KV says whose it is, and that compares everything it reads."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -79,6 +80,8 @@ class Model:
 
     def acquired(self, job: Job, seq: Sequence, num_shared_tokens: int = 0) -> None:
         self.witness.allocated(job.name, seq.pages[num_shared_tokens // PAGE_SIZE :])
+        if seq.cached_tokens > num_shared_tokens:
+            self.witness.loading(job.name, seq.pages[num_shared_tokens // PAGE_SIZE : seq.cached_tokens // PAGE_SIZE])
 
     def num_leaked(self) -> int:
         """Empty the cache, and count the pages of every tier that do not come back."""
@@ -92,7 +95,7 @@ class Forward:
     """One pass: in every plane, it reads all the positions before `start`, and writes those up to `stop`."""
 
     def __init__(self, model: Model, job: Job, seq: Sequence, start: int, stop: int) -> None:
-        self.story: list[str] | None = None  # set by the first read of wrong bytes
+        self.story: Callable[[], list[str]] | None = None  # set by the first read of wrong bytes
         self._model, self._name, self._start = model, job.name, start
         self._digests = job.digests(model.cache.weights_version)[:stop, None]
         self._slots = seq.slots(start, stop)
@@ -114,6 +117,6 @@ class Forward:
             wrong = pages.take(self._read, axis=0).reshape(-1, len(salt))[:start] != expected[:start]
             if self.story is None and np.count_nonzero(wrong):
                 page = int(self._read[wrong.any(axis=1).argmax() // PAGE_SIZE])
-                self.story = witness.journal.story(witness.reader(self._name), page, witness.plane_names[plane])
+                self.story = witness.journal.storyteller(witness.reader(self._name), page, witness.plane_names[plane])
         witness.kernel_access(self._name, plane, self._written, write=True)
         pages.reshape(-1, len(salt))[self._slots] = expected[start:]

@@ -10,7 +10,7 @@ from unittest import mock
 from kvcache import Fence, HostDevice
 from kvcache.host import HostMemory
 from stress.assemble import make_engine, make_model
-from stress.backend import Listener, Server, Spec
+from stress.backend import Hook, Listener, Spec
 from stress.choices import Choices, Faults
 from stress.engine import DecodeEngine, Report
 from stress.model import Model
@@ -37,7 +37,7 @@ class HostBackend:
         self.servers: list[HostServer] = []
         self._choices = choices
         self._engines: list[DecodeEngine] = []
-        self._hook: Callable[[Server], object] = lambda server: None
+        self._hook: Hook = lambda server, name: None
         self._timers = Timers(time.monotonic)
         self._resources = ExitStack()
 
@@ -48,7 +48,7 @@ class HostBackend:
         def listen(report: Report) -> None:
             listener(report)
             if report.kind == "hits":  # it has just begun to compute and send
-                self._hook(server)
+                self._hook(server, report.name)
 
         self.servers.append(server := HostServer(self, spec, listen))
         return server
@@ -78,7 +78,7 @@ class HostBackend:
         self._resources.enter_context(mock.patch.object(device.compute, "wait", open_and_wait))
         return lambda: device.compute.launch(gate.set)
 
-    def on_mid_write(self, hook: Callable[[Server], object]) -> None:
+    def on_mid_write(self, hook: Hook) -> None:
         self._hook = hook
 
     def after(self, delay_s: float, task: Callable[[], object]) -> None:

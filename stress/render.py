@@ -24,7 +24,7 @@ def _table(*columns: str, numbers_from: int = 99) -> Table:
 
 
 def _counts(found: Findings, setting: Setting) -> list[str]:
-    races = f"{found.races:,}" if setting.checks_order else "not checked"
+    races = f"{found.races:,}" if setting.checks_order else "n/a"
     return [f"{found.corrupt:,}", races, f"{found.leaked_pages:,}", f"{found.hung:,}"]
 
 

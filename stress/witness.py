@@ -23,6 +23,9 @@ class Witness:
         self.owners[pages] = request
         self.journal.note(Actor(self.worker, request), "allocated", pages.copy())
 
+    def loading(self, request: str, pages: Pages) -> None:
+        self.journal.note(Actor(self.worker, request), "queued a load", pages.copy())
+
     def aborted(self, request: str, pages: Pages) -> None:
         self.journal.note(Actor(self.worker, request), "aborted", pages.copy())
 

@@ -33,5 +33,5 @@ def run(backend: Backend, case: str) -> Findings:
     found.add(backend.findings())
     found.leaked_pages = model.num_leaked()
     if forward.story is not None:
-        found.corrupt, found.story = 1, forward.story
+        found.corrupt, found.story = 1, forward.story()
     return found

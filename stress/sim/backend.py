@@ -1,11 +1,12 @@
 """The simulated back end: every engine on a node of one world."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 
 from kvfence import DecodeRequest
 from stress.assemble import make_engine, make_model
-from stress.backend import TIMEOUTS, Listener, Server, Spec
+from stress.backend import TIMEOUTS, Hook, Listener, Spec
 from stress.choices import Choices
 from stress.engine import DecodeEngine
 from stress.model import Job, Model
@@ -28,6 +29,7 @@ class SimServer:
         self.engine = make_engine(spec, SimDevice(node), SimNetwork(node, backend.revocable), listener)
         self._writes_to_gate = 1 + backend.choose(2) if spec.gated else 0
         self._alarm = math.inf
+        self._orders: deque[Callable[[], object]] = deque()
         node.on_wake = self._step
 
     @property
@@ -59,12 +61,13 @@ class SimServer:
             self.stall(_GATE_S)
 
     def _tell(self, order: Callable[[], object]) -> None:
-        """A router's order carries no clock, so it adds no edge that could hide a race."""
+        """A router's orders arrive in order. They carry no clock, so they add no edge that could hide a race."""
 
         def obey() -> None:
-            order()
+            self._orders.popleft()()
             self.node.wake()
 
+        self._orders.append(order)
         self.node.at(self.node.world.jittered(1e-3), obey)
 
     def _step(self) -> None:
@@ -81,7 +84,7 @@ class SimBackend:
         self.world = World(choices, fault_rates)
         self.faults, self.revocable = self.world.faults, revocable
         self._servers: dict[str, SimServer] = {}
-        self._hook: Callable[[Server], object] = lambda server: None
+        self._hook: Hook = lambda server, name: None
         self._num_stuck = 0
         self.world.mid_write = self._on_mid_write
 
@@ -105,7 +108,7 @@ class SimBackend:
     def hold_back_loads(self, model: Model) -> Callable[[], object]:
         return lambda: None  # the schedule is left to chance
 
-    def on_mid_write(self, hook: Callable[[Server], object]) -> None:
+    def on_mid_write(self, hook: Hook) -> None:
         self._hook = hook
 
     def after(self, delay_s: float, task: Callable[[], object]) -> None:
@@ -128,10 +131,10 @@ class SimBackend:
     def close(self) -> None:
         pass
 
-    def _on_mid_write(self, node: Node) -> None:
+    def _on_mid_write(self, node: Node, request: str | None) -> None:
         if not node.dead:
             self._servers[node.name].on_mid_write()
-            self._hook(self._servers[node.name])
+            self._hook(self._servers[node.name], request or "")
 
     def _on_abort(self, node: Node, name: str, request: DecodeRequest) -> None:
         if name in self.world.writing.values() and not request.ready:

@@ -144,7 +144,7 @@ class _Writer:
             if plan is not None:
                 first, rest = tear(self._world, plan)
                 self._send(op, first)
-                self._world.mid_write(self._node)
+                self._world.mid_write(self._node, self._actor.request)
                 yield _CONGESTION_S if self._world.faults.fires("congestion") else _WRITE_S
                 self._send(op, rest)
             else:

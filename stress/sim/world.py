@@ -31,7 +31,7 @@ class World:
         self.channels: dict[str, SimChannel] = {}
         self.links: dict[int, SimLink] = {}
         self.writing: dict[object, str | None] = {}  # the requests that have writes on a link
-        self.mid_write: Callable[[Node], object] = lambda sender: None  # a place to stall or crash it
+        self.mid_write: Callable[[Node, str | None], object] = lambda sender, request: None  # a place for faults
         self._serial = 0
         self._timers: list[tuple[float, int, Task]] = []
         self._runnable: list[Task] = []
