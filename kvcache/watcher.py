@@ -13,12 +13,13 @@ _Entry = tuple[int, Fence, Callable[[], object]]
 
 
 class Watcher:
-    """Other threads only append to `_announced`. Callbacks run inside `notice` and `poll`, never `watch`."""
+    """Other threads only call `_announce`. Callbacks run inside `notice` and `poll`, never `watch`."""
 
     def __init__(self) -> None:
         self._announced: deque[_Entry] = deque()
         self._polled: deque[_Entry] = deque()
         self._serial = 0
+        self._wake: Callable[[], object] | None = None
 
     def watch(self, fence: Fence, callback: Callable[[], object]) -> None:
         self._serial += 1
@@ -64,6 +65,19 @@ class Watcher:
             finally:
                 announced.extend(due)
 
+    def wake_with(self, wake: Callable[[], object] | None) -> bool:
+        """Have each fence that announces its end call `wake`, on any thread. True if the owner may now sleep.
+
+        This sets `_wake` and then reads `_announced`, and `_announce` does the reverse, so one sees the other.
+        """
+        self._wake = wake
+        return not self._announced
+
+    def _announce(self, entry: _Entry) -> None:
+        self._announced.append(entry)
+        if (wake := self._wake) is not None:
+            wake()
+
     def _park(self, entry: _Entry) -> bool:
         """Put the entry to wait behind whatever keeps it pending. True if nothing does."""
         blocker = entry[1].blocker()
@@ -72,5 +86,5 @@ class Watcher:
         if blocker.polled:
             self._polled.append(entry)
         else:
-            blocker._on_stop(partial(self._announced.append, entry))
+            blocker._on_stop(partial(self._announce, entry))
         return False
