@@ -7,7 +7,7 @@ from kvcache.checks import Integers
 from kvcache.fence import After
 from kvcache.key import ExtraKey
 from kvfence.worker import Wirer, Worker
-from transport import Network, Receiver, Timeouts, Transfer, TransferError
+from transport import Receiver, Timeouts, Transfer, TransferError
 
 
 class DecodeRequest:
@@ -61,8 +61,8 @@ class DecodeWorker(Worker):
         checksum: bool = False,
     ) -> None:
         super().__init__(cache, context_limit)
-        wiring = (network or Network()).wire(self._pool.memory, listen=False)
-        self.endpoint = Receiver(self._pool, cache.ledger, self._identity, wiring, timeouts or Timeouts(), checksum)
+        wiring, timeouts = self._wire(network, timeouts, listen=False)
+        self.endpoint = Receiver(self._pool, cache.ledger, self._identity, wiring, timeouts, checksum)
         self._decided: list[DecodeRequest] = []
 
     def receive(
@@ -92,7 +92,7 @@ class DecodeWorker(Worker):
         return request
 
     def poll(self, wait_s: float = 0) -> list[DecodeRequest]:
-        """Make progress, waiting up to `wait_s` for a message.
+        """Make progress, waiting up to `wait_s` for some.
 
         Returns each request once, when it is ready or has failed, unless the engine has aborted it.
         """

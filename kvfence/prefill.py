@@ -7,7 +7,7 @@ from kvcache.checks import Integers, integer
 from kvcache.fence import After
 from kvcache.key import ExtraKey
 from kvfence.worker import Wirer, Worker
-from transport import Network, Offer, Sender, Timeouts, TransferError
+from transport import Offer, Sender, Timeouts, TransferError
 
 
 class PrefillJob:
@@ -73,8 +73,8 @@ class PrefillWorker(Worker):
         timeouts: Timeouts | None = None,
     ) -> None:
         super().__init__(cache, context_limit)
-        wiring = (network or Network()).wire(self._pool.memory, listen=True)
-        self.endpoint = Sender(self._pool, cache.ledger, self._identity, wiring, timeouts or Timeouts())
+        wiring, timeouts = self._wire(network, timeouts, listen=True)
+        self.endpoint = Sender(self._pool, cache.ledger, self._identity, wiring, timeouts)
         self.address = wiring.channel.address
         self._jobs: dict[Offer, PrefillJob] = {}
 
@@ -96,8 +96,8 @@ class PrefillWorker(Worker):
         return job
 
     def poll(self, wait_s: float = 0) -> list[PrefillJob]:
-        """Make progress, waiting up to `wait_s` for a message. Returns each job once, when it is sent or has failed."""
-        self.endpoint.poll(wait_s)
+        """Make progress, waiting up to `wait_s` for some. Returns each job once, when it is sent or has failed."""
+        self.endpoint.poll(0 if self.endpoint.decided else wait_s)
         self._poll_cache()
         decided, self.endpoint.decided = self.endpoint.decided, []
         return [self._jobs.pop(offer) for offer in decided]

@@ -5,9 +5,9 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcache import InvalidArgument, KVCache, Memory, Pool
+from kvcache import InvalidArgument, InvalidType, KVCache, Memory, Pool
 from kvcache.checks import Integers, integer, integers
-from transport import Identity, TransferStats, Wiring
+from transport import Identity, Network, Timeouts, TransferStats, Wiring
 from transport.endpoint import Endpoint
 
 
@@ -23,7 +23,7 @@ class Worker:
     endpoint: Endpoint
 
     def __init__(self, cache: KVCache, context_limit: int | None) -> None:
-        if cache.pool is None:
+        if not isinstance(cache, KVCache) or cache.pool is None:
             raise InvalidArgument("a worker needs a cache with a layout and a device")
         self.cache = cache
         self.context_limit = None if context_limit is None else integer(context_limit, "context_limit", 1)
@@ -47,6 +47,13 @@ class Worker:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _wire(self, network: Wirer | None, timeouts: Timeouts | None, listen: bool) -> tuple[Wiring, Timeouts]:
+        if not (network is None or hasattr(network, "wire")):
+            raise InvalidType(f"network must be a Network, not {type(network).__name__}")
+        if not isinstance(timeouts, Timeouts | None):
+            raise InvalidType(f"timeouts must be a Timeouts, not {type(timeouts).__name__}")
+        return (network or Network()).wire(self._pool.memory, listen), timeouts or Timeouts()
 
     def _identity(self) -> Identity:
         cache = self.cache

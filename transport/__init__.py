@@ -8,7 +8,7 @@ from transport.network import Network
 from transport.offer import Offer
 from transport.receiver import Receiver, Transfer
 from transport.sender import Sender
-from transport.timers import Timeouts
+from transport.timeouts import Timeouts
 
 __all__ = [
     "Aborted",

@@ -11,6 +11,7 @@ from zmq.utils import z85
 
 from kvcache import InvalidArgument, Unavailable
 from kvcache.checks import integer, text
+from transport.bell import Bell
 from transport.messages import MAX_MESSAGE_BYTES
 
 MIN_SECRET_BYTES = 16
@@ -55,7 +56,10 @@ class ZmqChannel:
         self.address = ""
         self._keys = None if secret is None else _key_pair(secret)
         self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))  # the default is below MAX_RANKS
         self._poller = zmq.Poller()
+        self.bell = Bell()  # ends a wait in `receive`
+        self._poller.register(self.bell.fd, zmq.POLLIN)
         self._dialled: dict[str, _Socket] = {}
         self._names: dict[Any, str] = {}
         self._listener: _Socket | None = None
@@ -67,9 +71,11 @@ class ZmqChannel:
         if peer in self._dialled:
             return
         host, _, port = peer.rpartition(":")
-        if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
+        host = host.removeprefix("[").removesuffix("]")
+        numeric = port.isascii() and port.isdigit() and len(port) <= 5
+        if not (numeric and 0 < int(port) < 65536 and peer == _join(host, int(port))):
             raise InvalidArgument(f"a prefill address is IP:PORT, as its `address` gives it, not {peer!r}")
-        if not is_loopback(host.removeprefix("[").removesuffix("]")) and self._local:
+        if not is_loopback(host) and self._local:
             raise InvalidArgument(f"{peer} is not loopback, so this worker needs its own address as host, and a secret")
 
     def send(self, peer: str, data: bytes) -> None:
@@ -79,14 +85,19 @@ class ZmqChannel:
                 self._listener.send(data, zmq.DONTWAIT)
             else:
                 (self._dialled.get(peer) or self._dial(peer)).send(data, zmq.DONTWAIT)
-        except zmq.Again:
-            pass
+        except zmq.ZMQError:
+            # The queue is full, sockets have run out, or ZeroMQ has given the connection up for good, as it does
+            # after an oversize message or a failed handshake. The protocol sends again, and that dials afresh.
+            self.forget(peer)
 
     def receive(self, wait_s: float = 0) -> list[tuple[str, bytes]]:
         messages: list[tuple[str, bytes]] = []
         while len(messages) < _MAX_BATCH and (ready := self._poller.poll(math.ceil(wait_s * 1000))):
             wait_s = 0
             for socket, _ in ready:
+                if isinstance(socket, int):
+                    self.bell.clear()
+                    continue
                 frames = socket.recv_multipart(zmq.DONTWAIT)
                 if self._gatekeeper is not None and socket is self._gatekeeper:
                     self._admit(socket, frames)
@@ -102,6 +113,7 @@ class ZmqChannel:
 
     def close(self) -> None:
         self._context.destroy(linger=_LINGER_MS)
+        self.bell.close()
 
     def _socket(self, kind: int, ipv6: bool = False) -> _Socket:
         socket = self._context.socket(kind)
@@ -133,8 +145,8 @@ class ZmqChannel:
         if self._keys is not None:
             socket.curve_serverkey = socket.curve_publickey = self._keys[0]
             socket.curve_secretkey = self._keys[1]
-        socket.connect(f"tcp://{peer}")
         self._dialled[peer], self._names[socket] = socket, peer
+        socket.connect(f"tcp://{peer}")
         return socket
 
     def _admit(self, socket: _Socket, request: list[bytes]) -> None:

@@ -11,7 +11,7 @@ from transport import machines
 from transport.errors import Aborted, BadMessage, LinkError, TransferError
 from transport.link import Writer
 from transport.machines import Event, Sending
-from transport.messages import Done, Drained, Failed, Grant
+from transport.messages import Done, Drained, Failed, Grant, explain
 from transport.offer import Offer
 
 if TYPE_CHECKING:
@@ -78,17 +78,17 @@ class Delivery:
         offer, writer = self.offer, self._writer
         if self.state is not Sending.WRITING or self._finishing or offer is None or writer is None:
             return
-        grant, route = self._grant, self.session.route
+        grant, pages, route = self._grant, self._pages, self.session.route  # a `_post` that fails can stop it
         for chunk in offer.chunks[self._num_chunks :]:
             start, planes = max(chunk.start, grant.start), [plane for plane in grant.planes if plane in chunk.planes]
             if start < chunk.stop and planes:
-                targets = self._pages[start - grant.start : chunk.stop - grant.start]
+                targets = pages[start - grant.start : chunk.stop - grant.start]
                 self._post(partial(writer.write, route.plan(offer.pages[start : chunk.stop], targets, planes)))
         self._num_chunks = len(offer.chunks)
         if offer.complete:
             self._finishing, self._metadata = True, offer.metadata or b""
             if grant.checksum:
-                pool, plan = self._sender.pool, route.plan(offer.pages[grant.start :], self._pages, grant.planes)
+                pool, plan = self._sender.pool, route.plan(offer.pages[grant.start :], pages, grant.planes)
                 self._post(partial(pool.device.write_back.checksum, pool.memory, plan.src, plan.length, self._checksum))
             self._post(writer.finish)
 
@@ -101,7 +101,7 @@ class Delivery:
         self.offer.abort(self._error)
 
     def answer(self) -> None:
-        name, reason = (self.session.name, self._number), str(self._error)
+        name, reason = (self.session.name, self._number), explain(self._error)
         if self.state is Sending.DONE:
             self.session.send(Done(*name, self._metadata, self._checksum[0] if self._checksum else None))
         else:

@@ -10,13 +10,15 @@ from typing import Protocol
 from kvcache import Geometry, InvalidArgument, InvalidState, Ledger, Pool, Shard
 from kvcache.checks import text
 from kvcache.fence import PolledFence
+from kvcache.timers import Timer, Timers, seconds
 from kvcache.watcher import Watcher
 from transport.errors import BadMessage, Refused
 from transport.link import Link
 from transport.messages import MAX_NAME_LENGTH, Identity, Message, decode, encode
-from transport.timers import Timeouts, Timer, Timers, seconds
+from transport.timeouts import Timeouts
 
 log = logging.getLogger("kvfence")
+MAX_WAIT_S = 3600
 
 
 class Channel(Protocol):
@@ -46,6 +48,7 @@ class Wiring:
     links: Sequence[Link]  # best first
     clock: Callable[[], float]
     incarnation: str  # no other start of any worker has this name
+    wake: Callable[[], object] | None = None  # from any thread, ends a wait in `channel.receive`
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,21 @@ class Endpoint(ABC):
         self.watcher = Watcher()
         self.counts: Counter[str] = Counter()
         self.closed = False
-        self._incarnation = wiring.incarnation
+        self._incarnation, self._wake = wiring.incarnation, wiring.wake
         self._serial = 0
 
     def poll(self, wait_s: float = 0) -> None:
-        """Handle every message, stopped fence and deadline. Waits up to `wait_s` for a message."""
+        """Handle every message, stopped fence and deadline. Waits up to `wait_s` for a message or a fence.
+
+        A fence that has to be polled, such as a CUDA event, does not end the wait.
+        """
         self.check_open()
-        for peer, data in self.channel.receive(wait_s):
+        if not (isinstance(wait_s, int | float) and 0 <= wait_s <= MAX_WAIT_S):
+            raise InvalidArgument(f"wait_s must be from 0 to {MAX_WAIT_S} seconds, not {wait_s!r}")
+        may_sleep = wait_s > 0 and self.watcher.wake_with(self._wake)
+        messages = self.channel.receive(wait_s if may_sleep else 0)
+        self.watcher.wake_with(None)
+        for peer, data in messages:
             try:
                 self._on_message(peer, decode(data))
             except Refused as error:

@@ -56,6 +56,7 @@ class Receiving(Enum):
     ABORTING = auto()
     REVOKING = auto()  # and still asking for an acknowledgement
     SEVERING = auto()  # revoking, with no acknowledgement to be had
+    DISCARDING = auto()  # cancelled after DONE: on a link that cannot revoke, the landing is the only proof to come
     STOPPED = auto()
 
 
@@ -83,7 +84,7 @@ RECEIVING: dict[tuple[Receiving, Event], tuple[Receiving, list[Action]]] = {
     (_R.GRANTED, _E.CANCEL): (_R.ABORTING, [_A.SEND_ABORT, _A.START_DEADLINE]),
     (_R.LANDING, _E.LANDED): (_R.VERIFYING, [_A.VERIFY]),
     (_R.LANDING, _E.DAMAGED): (_R.SEVERING, [_A.GIVE_UP, _A.REVOKE]),
-    (_R.LANDING, _E.CANCEL): (_R.SEVERING, [_A.REVOKE]),
+    (_R.LANDING, _E.CANCEL): (_R.DISCARDING, [_A.REVOKE]),
     (_R.VERIFYING, _E.VERIFIED): (_R.STOPPED, [_A.STOP]),
     (_R.VERIFYING, _E.DAMAGED): (_R.STOPPED, [_A.GIVE_UP, _A.STOP]),
     (_R.ABORTING, _E.RETRY): (_R.ABORTING, [_A.SEND_ABORT]),
@@ -99,6 +100,8 @@ RECEIVING: dict[tuple[Receiving, Event], tuple[Receiving, list[Action]]] = {
     (_R.REVOKING, _E.FAILED): (_R.SEVERING, [_A.STOP_ASKING]),
     (_R.REVOKING, _E.PEER_LOST): (_R.SEVERING, [_A.STOP_ASKING]),
     (_R.SEVERING, _E.REVOKED): (_R.STOPPED, [_A.STOP]),
+    (_R.DISCARDING, _E.LANDED): (_R.STOPPED, [_A.STOP]),
+    (_R.DISCARDING, _E.REVOKED): (_R.STOPPED, [_A.STOP]),
 }
 
 # DRAINED is reached only before the first write or after QUIET, and never after a SEND_ERROR.

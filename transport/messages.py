@@ -13,6 +13,8 @@ VERSION = 1
 MAX_MESSAGE_BYTES = 32 << 20  # a grant takes four bytes for each page
 MAX_METADATA_BYTES = 1 << 20
 MAX_NAME_LENGTH = 1024
+MAX_REASON_LENGTH = 8192
+MAX_LINKS = 16
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -53,7 +55,7 @@ class Hello(_Message, frozen=True):
     identity: Identity
     shard: Shard
     num_pages: PoolSize
-    links: list[tuple[Name, bytes]]  # best first
+    links: Annotated[list[tuple[Name, bytes]], Meta(max_length=MAX_LINKS)]  # best first
 
 
 class Welcome(_Message, frozen=True):
@@ -74,7 +76,7 @@ class Refusal(_Message, frozen=True):
 
 
 class Unknown(_Message, frozen=True):
-    """The sender has no such session. This promises nothing: whoever had it may still be writing."""
+    """This side has no such session. From a sender that promises nothing: whoever had it may still be writing."""
 
     session: Name
 
@@ -126,6 +128,11 @@ class Failed(AboutGrant, frozen=True):
 
 Message = Hello | Welcome | Refusal | Unknown | Grant | Abort | Dial | Done | Drained | Failed
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def explain(error: object) -> str:
+    """An error as text that a message or a log can carry, whatever it quotes."""
+    return str(error)[:MAX_REASON_LENGTH].encode(errors="replace").decode()
 
 
 def encode(message: Message) -> bytes:

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from kvcache import InvalidArgument, Memory, Unavailable
@@ -25,22 +26,33 @@ class Network:
 
     def wire(self, memory: Memory, listen: bool) -> Wiring:
         names = LINK_NAMES if self.links is None else self.links
-        if isinstance(names, str) or not names or not set(names) <= set(LINK_NAMES):
+        if not (isinstance(names, list | tuple) and names and all(name in LINK_NAMES for name in names)):
             raise InvalidArgument(f"links must be a list of some of {', '.join(LINK_NAMES)}, not {names!r}")
-        channel = ZmqChannel(self.host, self.port if listen else None, self.secret)
-        links, missing = [], []
-        for name in dict.fromkeys(names):
-            try:
-                links.append(self.open_link(name, memory))
-            except Unavailable as error:
-                missing.append(f"no {name} link: {error}")
-        if not links or (missing and self.links is not None):
-            channel.close()
-            for link in links:
-                link.close()
-            raise Unavailable("; ".join(missing))
-        log.debug("links: %s", "; ".join([link.name for link in links] + missing))
-        return Wiring(channel, links, time.monotonic, secrets.token_hex(16))
+        with ExitStack() as on_error:
+            channel = ZmqChannel(self.host, self.port if listen else None, self.secret)
+            on_error.callback(channel.close)
+            links, missing = [], []
+            for name in dict.fromkeys(names):
+                try:
+                    links.append(self._usable_link(name, memory, receives=not listen))
+                    on_error.callback(links[-1].close)
+                except Unavailable as error:
+                    missing.append(f"no {name} link: {error}")
+            if not links or (missing and self.links is not None):
+                raise Unavailable("; ".join(missing))
+            on_error.pop_all()
+        log.info("links: %s", "; ".join([link.name for link in links] + missing))
+        return Wiring(channel, links, time.monotonic, secrets.token_hex(16), channel.bell.ring)
+
+    def _usable_link(self, name: str, memory: Memory, receives: bool) -> Link:
+        link = self.open_link(name, memory)
+        try:
+            if receives:
+                link.describe()  # a pool that a link can send from may still be one that it cannot export
+        except BaseException:
+            link.close()
+            raise
+        return link
 
     def open_link(self, name: str, memory: Memory) -> Link:
         match name:

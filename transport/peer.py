@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvcache import Route
+from kvcache.timers import Timer
 from transport.endpoint import Endpoint, log
-from transport.errors import LinkError, TransferError
+from transport.errors import BadMessage, LinkError, TransferError
 from transport.link import Inbound
 from transport.machines import Event
-from transport.messages import Hello, Welcome
-from transport.timers import Timer
+from transport.messages import Hello, Unknown, Welcome
 
 if TYPE_CHECKING:
     from transport.receipt import Receipt
@@ -47,11 +47,14 @@ class InboundSession:
 class Peer:
     """One sender's address. After a silence it is greeted again, so that no grant goes to a sender long gone."""
 
-    def __init__(self, endpoint: Endpoint, address: str, on_unused: Callable[[], object]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, address: str, descriptions: dict[str, bytes], on_unused: Callable[[], object]
+    ) -> None:
         self.session: InboundSession | None = None
         self.waiting: dict[Callable[[TransferError | None], object], None] = {}
         self.heard_at = endpoint.clock()
         self._endpoint, self._address, self._on_unused = endpoint, address, on_unused
+        self._descriptions = descriptions  # by link, best first
         self._hello: Hello | None = None  # the one that awaits an answer
         self._identity = endpoint.identity()
         self._unusable: dict[str, str] = {}  # links that the sender chose and this side could not accept
@@ -73,16 +76,21 @@ class Peer:
     def on_welcome(self, welcome: Welcome) -> None:
         if self._hello is None or welcome.nonce != self._hello.nonce:
             return
+        if self.session is None and welcome.session == self._hello.session:
+            # It was lost meanwhile. Taking it up again would reuse grant numbers, and old answers would pass for new.
+            self._start_greeting()
+            return
         if self.session is None or welcome.session != self.session.name:
+            if welcome.link not in dict(self._hello.links):
+                raise BadMessage("the peer chose a link that was not offered")
             endpoint = self._endpoint
             route = Route(endpoint.peer_geometry(welcome.shard, welcome.num_pages), endpoint.pool.geometry)
             self.lose("it has restarted, or dropped the session")
             try:
-                if welcome.link not in dict(self._hello.links):
-                    raise LinkError("it was not offered")
                 inbound = endpoint.links[welcome.link].accept(welcome.description)
             except LinkError as error:
                 self._unusable[welcome.link] = str(error)
+                endpoint.send(self._address, Unknown(welcome.session))
                 self._start_greeting()
                 return
             self.session = InboundSession(welcome.session, self._address, welcome.link, inbound, route)
@@ -101,12 +109,14 @@ class Peer:
         if (session := self.session) is not None:
             self.session = None
             session.lose(why)
+            # On a link that cannot be revoked, the sender's closing is the proof. Untold, it closes only when idle.
+            self._endpoint.send(self._address, Unknown(session.name))
 
     def _start_greeting(self) -> None:
         endpoint, geometry = self._endpoint, self._endpoint.pool.geometry
         if self.session is not None and self.session.inbound.broken:
             self.lose("its link is broken")
-        links = [(name, link.describe()) for name, link in endpoint.links.items() if name not in self._unusable]
+        links = [link for link in self._descriptions.items() if link[0] not in self._unusable]
         session = self.session.name if self.session else None
         self._hello = hello = Hello(
             endpoint.unique_name(), session, endpoint.identity(), geometry.layout.part, geometry.num_pages, links

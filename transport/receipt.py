@@ -1,10 +1,13 @@
 """One grant at the receiver: it carries out the actions of `machines.RECEIVING`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvcache import Fence
+from kvcache.fence import PolledFence
+from kvcache.timers import Timer
 from transport import machines
 from transport.endpoint import Endpoint
 from transport.errors import LinkError, TransferError
@@ -12,7 +15,6 @@ from transport.link import Extents
 from transport.machines import Event, Receiving
 from transport.messages import Abort, Dial, Done, Grant
 from transport.peer import InboundSession
-from transport.timers import Timer
 
 if TYPE_CHECKING:
     from transport.receiver import Transfer
@@ -84,14 +86,14 @@ class Receipt:
     def revoke(self) -> None:
         self._endpoint.counts["revocations"] += 1
         revoked = self._window.revoke()
-        self._endpoint.watcher.watch(revoked, lambda: self.step(Event.REVOKED) if revoked.succeeded else None)
+        self._watch(revoked, lambda: self.step(Event.REVOKED) if revoked.succeeded else None)
 
     def await_landing(self) -> None:
         assert isinstance(self._cause, Done)
         self._done = self._cause
         self._transfer.metadata = self._transfer.metadata or self._done.metadata
         landed = self._window.landed()
-        self._endpoint.watcher.watch(landed, lambda: self._judge(landed, Event.LANDED))
+        self._watch(landed, lambda: self._judge(landed, Event.LANDED))
 
     def verify(self) -> None:
         if not self._checksum:
@@ -119,6 +121,11 @@ class Receipt:
         self._window.close()
         self._session.remove(self._number)
         self._transfer.on_receipt_stopped(self)
+
+    def _watch(self, fence: Fence, callback: Callable[[], object]) -> None:
+        """Another proof may come first. The fence may then stay pending as long as the session, so stop asking it."""
+        wanted = PolledFence(lambda: self.state is Receiving.STOPPED or fence.stopped) if fence.polled else fence
+        self._endpoint.watcher.watch(wanted, callback)
 
     def _judge(self, fence: Fence, success: Event) -> None:
         if fence.succeeded:

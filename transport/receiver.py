@@ -12,10 +12,10 @@ from kvcache.ledger import Pages
 from transport.endpoint import Endpoint, Wiring
 from transport.errors import Aborted, BadMessage, LinkError, Refused, TimedOut, TransferError
 from transport.machines import Event
-from transport.messages import Dial, Done, Drained, Failed, Identity, Message, Refusal, Unknown, Welcome
+from transport.messages import HEADER, Dial, Done, Drained, Failed, Identity, Message, Refusal, Unknown, Welcome
 from transport.peer import InboundSession, Peer
 from transport.receipt import Receipt
-from transport.timers import Timeouts
+from transport.timeouts import Timeouts
 
 
 class Transfer:
@@ -118,7 +118,15 @@ class Transfer:
 
 def _share(layout: Layout, routes: list[Route]) -> list[list[int]]:
     """Each sender's planes, such that every head of every plane comes from exactly one."""
-    if len(routes) == 1 and routes[0].src.layout.part == layout.part:
+    parts = [route.src.layout.part for route in routes]
+    # Even a rank with nothing for us must be told so: each holds its pages until every decode rank has asked.
+    group = [(rank, len(parts), parts[0].tp_size) for rank in range(len(parts))]
+    if sorted((part.rank, part.num_ranks, part.tp_size) for part in parts) != group:
+        raise Refused(
+            f"prefill ranks {sorted(part.rank for part in parts)} of {parts[0].num_ranks} were given: "
+            f"pass the addresses of all ranks of one prefill group"
+        )
+    if parts == [layout.part]:
         return [list(routes[0].overlap)]
     shares: list[list[int]] = [[] for _ in routes]
     offers: list[dict[range, list[tuple[int, int]]]] = [{} for _ in layout.planes]
@@ -127,10 +135,7 @@ def _share(layout: Layout, routes: list[Route]) -> list[list[int]]:
             offers[ours].setdefault(heads, []).append((sender, theirs))
     for (layer, component), by_heads in zip(layout.planes, offers, strict=True):
         if sorted(head for heads in by_heads for head in heads) != list(component.heads):
-            raise Refused(
-                f"the prefill ranks given do not cover layer {layer} {component.name} exactly once: "
-                f"pass the addresses of all ranks of one prefill group"
-            )
+            raise Refused(f"no prefill stage has layer {layer} {component.name}")
         for replicas in by_heads.values():  # taking turns among replicas spreads the load over their NICs
             sender, theirs = replicas[(layer + layout.part.rank) % len(replicas)]
             shares[sender].append(theirs)
@@ -149,6 +154,7 @@ class Receiver(Endpoint):
     ) -> None:
         super().__init__(pool, ledger, identity, wiring, timeouts)
         self.checksum = checksum
+        self._descriptions = {name: link.describe() for name, link in self.links.items()}
         self.peers: dict[str, Peer] = {}
         self.transfers: dict[Transfer, None] = {}  # those that have neither succeeded nor failed
 
@@ -186,7 +192,7 @@ class Receiver(Endpoint):
             self.channel.forget(address)
 
         if address not in self.peers:
-            self.peers[address] = Peer(self, address, forget)
+            self.peers[address] = Peer(self, address, self._descriptions, forget)
         return self.peers[address]
 
     def _on_message(self, peer: str, message: Message) -> None:
@@ -221,7 +227,9 @@ class Receiver(Endpoint):
                 receipt.step(Event.FAILED, LinkError(f"{session.address}: {answer.reason}"))
 
     def _on_other_version(self, peer: str, data: bytes, error: Refused) -> None:
-        if (source := self.peers.get(peer)) is not None:
+        if len(data) != len(HEADER):  # no version answers like that
+            self.counts["bad_messages"] += 1
+        elif (source := self.peers.get(peer)) is not None:
             source.on_refusal(None, error)
 
     def _links_in_use(self) -> dict[str, str]:

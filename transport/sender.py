@@ -10,10 +10,10 @@ from transport.delivery import Delivery
 from transport.endpoint import Endpoint, Wiring, log
 from transport.errors import Aborted, BadMessage, LinkError, Refused
 from transport.machines import Event
-from transport.messages import HEADER, Abort, Grant, Hello, Identity, Message, Refusal, Unknown, Welcome
+from transport.messages import HEADER, Abort, Grant, Hello, Identity, Message, Refusal, Unknown, Welcome, explain
 from transport.offer import Offer
 from transport.session import OutboundSession
-from transport.timers import Timeouts
+from transport.timeouts import Timeouts
 
 MAX_SESSIONS = 4096
 
@@ -76,8 +76,11 @@ class Sender(Endpoint):
             try:
                 self.send(peer, self._welcome(peer, message))
             except (Refused, BadMessage) as error:
-                log.warning("refused a decode worker: %s", error)
-                self.send(peer, Refusal(message.nonce, str(error)))
+                log.warning("refused a decode worker: %s", explain(error))
+                self.send(peer, Refusal(message.nonce, explain(error)))
+        elif isinstance(message, Unknown):
+            if (session := self._sessions.get(message.session)) is not None:
+                session.close(Aborted("the decode worker ended the session"))
         elif not isinstance(message, Grant | Abort):
             raise BadMessage(f"a sender takes no {type(message).__name__}")
         elif (session := self._sessions.get(message.session)) is None:
