@@ -2,6 +2,7 @@
 
 from kvcache.allocator import Stats
 from kvcache.cache import KVCache, Match
+from kvcache.cuda.device import CudaDevice
 from kvcache.device import Device, Memory, Pool, Stream
 from kvcache.errors import (
     InvalidArgument,
@@ -21,11 +22,13 @@ from kvcache.layout import Component, Layout, Shard
 from kvcache.ledger import Claim, Ledger, PageState
 from kvcache.plan import CopyPlan, Route
 from kvcache.sequence import Sequence
+from kvcache.tier import Prefetch, TierStats
 
 __all__ = [
     "Claim",
     "Component",
     "CopyPlan",
+    "CudaDevice",
     "Device",
     "Fence",
     "Geometry",
@@ -43,6 +46,7 @@ __all__ = [
     "OutOfPages",
     "PageState",
     "Pool",
+    "Prefetch",
     "Route",
     "Sequence",
     "SequenceTooLong",
@@ -50,6 +54,7 @@ __all__ = [
     "StaleHandle",
     "Stats",
     "Stream",
+    "TierStats",
     "Unavailable",
     "all_of",
 ]

@@ -32,6 +32,8 @@ class Allocator:
         self.num_pages = integer(num_pages, "num_pages", 1, MAX_PAGES)
         self.num_free = self.num_pages
         self.num_held = 0
+        self.largest_allocation = 0
+        self.lingering: dict[Chain, float] = {}  # closed chains that still have pages, and when they were closed
         self.ledger = Ledger(self.num_pages + 1, self._on_free, watcher)
         self.index = PrefixIndex(self.ledger.disown)
         self.copies: dict[Chain, None] = {}  # chains being filled from another pool
@@ -54,8 +56,18 @@ class Allocator:
                 break
         return count
 
+    def shortage(self, needed: int, node: Node | None = None, depth: int = 0) -> tuple[int, int, int]:
+        """The arguments of `OutOfPages`. A cached page that a copy still reads counts as draining here."""
+        available, matched = (
+            self.available(needed, node, depth),
+            self.index.num_unpinned(node or self.index.root, depth),
+        )
+        return needed, available, self.num_pages - self.num_held - matched - available
+
     def allocate(self, count: int) -> Pages:
         """Pages for a live sequence. The caller has checked that they are `available`."""
+        if count > self.largest_allocation:
+            self.largest_allocation = count
         while self.num_free < count:
             self.index.evict(count - self.num_free, self._page_bytes)
         top = self.num_pages - self.num_free
@@ -75,6 +87,10 @@ class Allocator:
     def stats(self) -> Stats:
         free, cached, held = self.num_free, self.index.num_evictable, self.num_held
         return Stats(free, cached, held, self.num_pages - free - cached - held)
+
+    def oldest_draining_s(self) -> float:
+        now = self.ledger.watcher.clock()
+        return max(now - next(iter(self.lingering.values()), now), self.ledger.oldest_draining_s())
 
     def _on_free(self, pages: Pages) -> None:
         top = self.num_pages - self.num_free

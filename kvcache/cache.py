@@ -1,7 +1,8 @@
 """The paged KV cache that an engine's scheduler calls."""
 
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from kvcache.allocator import Allocator, Stats
 from kvcache.chain import Chain
 from kvcache.checks import Integers, integer, integers, text
+from kvcache.cleaner import Cleaner
 from kvcache.device import Device, Pool
 from kvcache.errors import (
     InvalidArgument,
@@ -27,7 +29,9 @@ from kvcache.layout import Layout
 from kvcache.planes import Kernel, Planes
 from kvcache.rows import Rows
 from kvcache.sequence import Sequence
-from kvcache.tier import Tier
+from kvcache.tier import Counters, Prefetch, Tier, TierStats
+from kvcache.timers import seconds
+from kvcache.watcher import Watcher
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +44,7 @@ class Match:
     """What `acquire` would find now."""
 
     cached_tokens: int
-    hits: dict[str, int]  # tokens by tier: "device", and then the tier's name
+    hits: dict[str, int]  # tokens by tier; those in a store need a prefetch, and are not among `cached_tokens`
     pages_needed: int  # pages to allocate, including those for loaded tokens
 
 
@@ -59,14 +63,16 @@ class KVCache:
         auto_poll: bool = True,
         model: str = "",
         weights_version: str = "",
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.page_size = integer(page_size, "page_size", 1, MAX_PAGE_SIZE)
         self.key_lookahead = integer(key_lookahead, "key_lookahead", 0, self.page_size)
         self.auto_poll = auto_poll
         self.model = text(model, "model")
+        _check_parts(layout, device, tier)
         self.layout = layout
         self.tier = tier
-        self._allocator = Allocator(num_pages, self.page_size)
+        self._allocator = Allocator(num_pages, self.page_size, Watcher(clock))
         self.num_pages = self._allocator.num_pages
         self.ledger = self._allocator.ledger
         self._set_weights(weights_version)
@@ -74,16 +80,20 @@ class KVCache:
         self._rows = Rows(self.page_size)
         self._batch: list[Sequence] = []
         self._batch_rows = np.empty(0, np.int64)
+        self._counters = Counters()
+        self._cleaner: Cleaner | None = None
+        self._on_publish = tier.store if tier is not None and tier.write_through else None
         self.pool: Pool | None = None
         self._planes: Planes | None = None
-        if isinstance(layout, Layout) and device is not None:
+        if layout is not None and device is not None:
             geometry = Geometry(layout, self.num_pages, self.page_size)
             self.pool = Pool(geometry, device.allocate(geometry), device)
             self._planes = Planes(self.pool)
             if tier is not None:
-                tier.attach(self.pool, self.ledger)
-        elif not (layout is None and device is None and tier is None):
-            raise InvalidArgument("tensors and tiers need both a Layout and a device, such as HostDevice()")
+                tier.attach(self.pool, self.ledger, model, weights_version)
+            if tier is not None and not tier.write_through:
+                self._cleaner = Cleaner(self._allocator, tier.store, self.page_size, self.key_lookahead)
+                self._allocator.index.listener = self._cleaner
 
     def match(
         self,
@@ -96,11 +106,38 @@ class KVCache:
         """Look up a prompt, without pinning it or counting as a use."""
         key, limit = self._key(tokens, namespace, extra_keys, max_cached)
         self._notice()
-        _, depth, reach = self._find(key, limit)
-        hits = {"device": depth * self.page_size}
+        node, depth, reach = self._find(key, limit)
+        ready = self._num_ready(node, depth)
+        hits = {"device": ready}
         if self.tier is not None:
-            hits[self.tier.name] = (reach - depth) * self.page_size
-        return Match(reach * self.page_size, hits, -(-len(key) // self.page_size) - depth)
+            hits |= {self.tier.name: reach - ready, **self.tier.peek(key, reach, limit)}
+        size = self.page_size
+        return Match(reach * size, {name: n * size for name, n in hits.items()}, -(-len(key) // size) - depth)
+
+    def prefetch(
+        self,
+        tokens: Integers,
+        namespace: str = "",
+        *,
+        extra_keys: Iterable[ExtraKey] | None = None,
+        max_cached: int | None = None,
+        timeout_s: float = 2.0,
+    ) -> Prefetch:
+        """Start bringing the prompt from disk or shared storage to host memory. Acquire it once that is `done`."""
+        key, limit = self._key(tokens, namespace, extra_keys, max_cached)
+        tier, timeout_s = self._need_tier(), seconds(timeout_s, "timeout_s")
+        self._notice()
+        return tier.prefetch(key, limit if self._find(key, limit)[2] < limit else 0, timeout_s, self._notice)
+
+    def pin(
+        self, tokens: Integers, namespace: str = "", *, ttl_s: float, extra_keys: Iterable[ExtraKey] | None = None
+    ) -> int:
+        """Keep the cached prefix in host memory for a time. Returns its tokens, or 0 if there is no room for it."""
+        key, _ = self._key(tokens, namespace, extra_keys, None)
+        tier, ttl_s = self._need_tier(), seconds(ttl_s, "ttl_s")
+        self._notice()
+        node, depth = self._allocator.index.find(key, key.num_pages)
+        return tier.pin(key, Node.pages_of(node.path())[: self._num_ready(node, depth)], ttl_s) * self.page_size
 
     def acquire(
         self,
@@ -123,9 +160,11 @@ class KVCache:
             num_pages = -(-num_reserved // size)
             if self._has_room(num_pages - depth, last_try, node, depth):
                 break
-        chain = Chain(allocator, key, node, depth, num_pages, self.tier.store if self.tier else None)
-        if reach > depth:
-            self._load(chain, depth, reach)
+        chain = Chain(allocator, key, node, depth, num_pages, self._on_publish)
+        self._counters.hit_tokens += depth * size
+        self._counters.missed_tokens["absent"] += length - depth * size
+        if self.tier is not None:
+            self._load(self.tier, chain, depth, reach)
         seq = Sequence(self, chain, reach * size, num_reserved)
         self._live.add(seq)
         return seq
@@ -153,7 +192,7 @@ class KVCache:
 
     def step(self, seqs: Iterable[Sequence], tokens: Integers) -> NDArray[np.int64]:
         """Name one more token for each sequence, and return their slots."""
-        batch, new = list(seqs), integers(tokens, "tokens")
+        batch, new = _listed(seqs), integers(tokens, "tokens")
         if len(batch) != len(new):
             raise InvalidArgument(f"{len(new)} tokens for {len(batch)} sequences")
         if batch != self._batch:
@@ -183,12 +222,19 @@ class KVCache:
         return self._need_planes().tensor(layer, component)
 
     def array(self, layer: int, component: str) -> NDArray[Any]:
-        """`tensor` as a NumPy array."""
+        """`tensor` as a NumPy array, or on a GPU as a CuPy array for use on CuPy's current stream."""
         return self._need_planes().array(layer, component)
 
     def launch(self, layer: int, component: str, kernel: Kernel) -> Fence:
         """Queue `kernel(array)` on the compute stream, behind the plane's load. Never blocks."""
         return self._need_planes().launch(layer, component, kernel)
+
+    def wait_for_loads(self) -> None:
+        """Order later use of tensors taken earlier after the loads of every plane, as `tensor` does for one.
+
+        A CUDA graph replays no Python, so call this before each replay, on the stream that replays it.
+        """
+        self._need_planes().wait_for_loads()
 
     def discard(self, seq: Sequence) -> None:
         """Never again match this sequence's pages, or any that follow from them, in any tier."""
@@ -201,18 +247,25 @@ class KVCache:
 
     def invalidate(self, weights_version: str) -> None:
         """Start afresh under new weights. Nothing begun before this call matches or is published."""
+        text(weights_version, "weights_version")
+        if self.tier is not None:
+            self.tier.invalidate(weights_version)
         self._set_weights(weights_version)
         self._allocator.index.clear()
-        if self.tier is not None:
-            self.tier.invalidate()
 
     def poll(self) -> None:
         """Notice every fence that has stopped."""
         self.ledger.poll()
+        self._tend()
 
     def stats(self) -> Stats:
         self._notice()
         return self._allocator.stats()
+
+    def tier_stats(self) -> dict[str, TierStats]:
+        """By tier: "device", "host", "disk" and "shared", as far as the cache has them."""
+        self._notice()
+        return {"device": self._counters.snapshot(self._allocator), **(self.tier.tier_stats() if self.tier else {})}
 
     def _set_weights(self, version: str) -> None:
         self.weights_version = text(version, "weights_version")
@@ -221,6 +274,14 @@ class KVCache:
     def _notice(self) -> None:
         if self.auto_poll:
             self.ledger.watcher.notice()
+            if self.tier is not None:
+                self._tend()
+
+    def _tend(self) -> None:
+        if self.tier is not None:
+            self.tier.poll()
+        if self._cleaner is not None:
+            self._cleaner.run()
 
     def _key(
         self, tokens: Integers, namespace: str, extra_keys: Iterable[ExtraKey] | None, max_cached: int | None
@@ -241,24 +302,32 @@ class KVCache:
             return node, depth, depth
         return node, depth, max(depth, self.tier.match(key, limit))
 
-    def _load(self, chain: Chain, start: int, stop: int) -> None:
-        assert self.tier is not None
-        events = self.tier.load(chain.key, start, chain.table[start:stop])
-        self._need_planes().loading(events)
-        chain.commit_copy(stop, all_of(events))  # which makes all later commits and sends depend on the load
+    def _num_ready(self, node: Node, depth: int) -> int:
+        loading = self._allocator.index.loading(node)
+        return loading[0].start if loading else depth
+
+    def _load(self, tier: Tier, chain: Chain, start: int, stop: int) -> None:
+        """Each load becomes a commit, which makes all later commits, sends and outputs depend on it."""
+        if shared := [node.load for node in self._allocator.index.loading(chain.pin.node) if node.load]:
+            chain.commit(0, start, all_of(shared))
+        if stop > start:
+            events = tier.load(chain.key, start, chain.table[start:stop])
+            self._need_planes().loading(events)
+            chain.commit_load(stop, all_of(events))
+        if self._cleaner is not None:
+            self._cleaner.run()
 
     def _check_length(self, num_tokens: int) -> None:
         if num_tokens > self.num_pages * self.page_size:
             needed = -(-num_tokens // self.page_size)
-            raise SequenceTooLong(needed, self._allocator.available(needed), self._allocator.stats().draining)
+            raise SequenceTooLong(*self._allocator.shortage(needed))
 
     def _has_room(self, needed: int, last_try: bool, node: Node | None = None, depth: int = 0) -> bool:
         """If not, either notices every fence for another try, or raises."""
-        available = self._allocator.available(needed, node, depth)
-        if available >= needed:
+        if self._allocator.available(needed, node, depth) >= needed:
             return True
         if last_try:
-            raise OutOfPages(needed, available, self._allocator.stats().draining)
+            raise OutOfPages(*self._allocator.shortage(needed, node, depth))
         self.poll()
         return False
 
@@ -278,7 +347,7 @@ class KVCache:
             seq._num_reserved = max(seq._num_reserved, length)
 
     def _checked(self, seqs: Iterable[Sequence], distinct: bool = True) -> list[Sequence]:
-        batch = list(seqs)
+        batch = _listed(seqs)
         for seq in batch:
             if not isinstance(seq, Sequence):
                 raise InvalidType(f"expected a Sequence, not {type(seq).__name__}")
@@ -310,7 +379,29 @@ class KVCache:
             return fence
         return queued if fence is None else all_of((fence, queued))
 
+    def _need_tier(self) -> Tier:
+        if self.tier is None:
+            raise InvalidState("this cache has no tier: give it one, such as hicache.HostTier(num_pages)")
+        return self.tier
+
     def _need_planes(self) -> Planes:
         if self._planes is None:
             raise InvalidState("this cache only keeps books: give it a layout and a device for tensors")
         return self._planes
+
+
+def _check_parts(layout: Layout | None, device: Device | None, tier: Tier | None) -> None:
+    if layout is None and device is None and tier is None:
+        return
+    if not (isinstance(layout, Layout) and hasattr(device, "compute")):
+        raise InvalidArgument("tensors and tiers need both a Layout and a device, such as HostDevice()")
+    if tier is not None and not hasattr(tier, "attach"):
+        raise InvalidType(f"tier must be a tier, such as hicache.HostTier(num_pages), not {type(tier).__name__}")
+
+
+def _listed(seqs: Iterable[Sequence]) -> list[Sequence]:
+    try:
+        members = iter(seqs)
+    except TypeError:
+        raise InvalidType(f"expected a list of sequences, not {type(seqs).__name__}") from None
+    return list(members)

@@ -13,7 +13,7 @@ from kvcache.index import Node
 from kvcache.key import Key
 from kvcache.ledger import Pages
 
-Store = Callable[[Key, Pages], Fence | None]
+OnPublish = Callable[[Key, Pages], Fence | None]
 
 
 class _Commit(NamedTuple):
@@ -33,6 +33,7 @@ class Chain:
         "_allocator",
         "_commits",
         "_in_use",
+        "_load",
         "_num_stored",
         "_store",
         "_storing",
@@ -51,7 +52,7 @@ class Chain:
         node: Node,
         depth: int,
         num_pages: int,
-        store: Store | None = None,
+        store: OnPublish | None = None,
     ) -> None:
         """Pin a match and allocate the rest of `num_pages`. `store` is given the pages once published."""
         self._allocator = allocator
@@ -68,6 +69,7 @@ class Chain:
         self._in_use = True
         self._store = store
         self._storing = False
+        self._load: Fence | None = None
 
     @property
     def pages(self) -> Pages:
@@ -105,8 +107,16 @@ class Chain:
         self._allocator.copies[self] = None
         self.commit(num_pages, num_pages, copied)
 
+    def commit_load(self, num_pages: int, loaded: Fence) -> None:
+        """Publish pages that are still loading, marked as such, so that others share the load and depend on it."""
+        self._allocator.index.publish(self.pin, self.key, self.table[:num_pages], loaded)
+        self.num_published = self._num_stored = num_pages
+        self._load = loaded
+        self.commit(0, num_pages, loaded)
+
     def discard(self) -> None:
-        self.error = self.error or OperationFailed("the sequence was discarded")
+        if self.error is None:
+            self.error = OperationFailed("the sequence was discarded")
 
     def outcome(self) -> list[Fence]:
         """Fences that all succeed only if every commit so far does."""
@@ -116,6 +126,8 @@ class Chain:
     def close(self, after: Fence | None) -> None:
         allocator = self._allocator
         allocator.num_held -= self.num_pages - self.num_published + allocator.index.retire(self.pin)
+        if after is not None or self._commits or self._storing:
+            allocator.lingering[self] = allocator.ledger.watcher.clock()
         if after is None:
             self._end_use()
         else:
@@ -127,9 +139,12 @@ class Chain:
     def _end_commit(self) -> None:
         commit = self._commits.popleft()
         self._allocator.copies.pop(self, None)
+        if commit.fence is self._load:
+            self._allocator.index.end_load(self.pin.node, commit.fence)
         if self._commits:
             self._watch_commit()
-        self.error = self.error or commit.fence.error
+        if self.error is None:
+            self.error = commit.fence.error
         self._publish(commit.num_whole)
         self._settle()
 
@@ -165,6 +180,7 @@ class Chain:
             self._keep(self.num_published)
             if not self._storing:
                 self._allocator.index.unpin(self.pin)
+                self._allocator.lingering.pop(self, None)
 
     def _keep(self, num_pages: int) -> None:
         if num_pages < self.num_pages:

@@ -2,9 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from typing import Protocol
 
 import numpy as np
 
+from kvcache.fence import Fence
 from kvcache.key import Key
 from kvcache.ledger import Pages
 
@@ -14,7 +16,7 @@ NO_PAGES: Pages = np.empty(0, np.int32)
 class Node:
     """A run of pages. Only its first page can have a mark, so the rest compare by tokens alone."""
 
-    __slots__ = ("children", "dead", "label", "pages", "parent", "pins", "start", "tokens", "twins", "users")
+    __slots__ = ("children", "dead", "label", "load", "pages", "parent", "pins", "start", "tokens", "twins", "users")
 
     def __init__(self, parent: "Node | None", label: Hashable, start: int, tokens: bytearray, pages: Pages):
         self.parent = parent
@@ -29,8 +31,29 @@ class Node:
         # its page table must not change.
         self.twins: dict[Pin, Pages] = {}
         self.dead = False  # cut from the tree, and alive only for its pins
+        self.load: Fence | None = None  # while its pages are loading: whoever uses them must depend on this
         if parent is not None:
             parent.children[label] = self
+
+    def path(self) -> list["Node"]:
+        """The nodes from below the root down to this one."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    @staticmethod
+    def pages_of(path: list["Node"]) -> Pages:
+        return np.concatenate([NO_PAGES, *(node.pages for node in path)])
+
+
+class IdleListener(Protocol):
+    def on_idle(self, node: Node) -> None:
+        """The node has become evictable."""
+
+    def on_taken(self, node: Node) -> None:
+        """It no longer is."""
 
 
 class Pin:
@@ -49,6 +72,8 @@ class PrefixIndex:
     def __init__(self, release: Callable[[Pages], None]) -> None:
         self.root = Node(None, None, 0, bytearray(), NO_PAGES)
         self.num_evictable = 0
+        self.num_loads = 0
+        self.listener: IdleListener | None = None
         self._release = release
         # Unpinning goes from leaf to root, so a node comes after all its descendants and the first is a leaf.
         self._lru: OrderedDict[Node, None] = OrderedDict()
@@ -106,9 +131,11 @@ class PrefixIndex:
             else:
                 self._lru[node] = None
                 self.num_evictable += len(node.pages)
+                if self.listener is not None:
+                    self.listener.on_idle(node)
             node = parent
 
-    def publish(self, pin: Pin, key: Key, pages: Pages) -> None:
+    def publish(self, pin: Pin, key: Key, pages: Pages, load: Fence | None = None) -> None:
         """Take over `pages`, a whole page table, from where the pin ends. The pin then ends with them."""
         stop = len(pages)
         node, depth = self.find(key, stop, pin.node)
@@ -120,15 +147,29 @@ class PrefixIndex:
             twin = twin.parent
         while depth < stop:
             end = min(stop, key.next_mark(depth))
-            if node.pins == 1 and not node.children and depth not in key.marks:
+            if node.pins == 1 and not node.children and depth not in key.marks and load is None:
                 # Growing our own leaf keeps the path short, however many turns or steps there are.
                 node.tokens[(depth - node.start) * key.page_bytes :] = key.span(depth, end)
                 node.pages = np.concatenate((node.pages, pages[depth:end]))
             else:
                 node = Node(node, key.label(depth), depth, key.span(depth, end), pages[depth:end].copy())
-                node.pins, node.users = 1, int(pin.live)
+                node.pins, node.users, node.load = 1, int(pin.live), load
             depth = end
         pin.node = node
+        self.num_loads += load is not None
+
+    def loading(self, node: Node) -> list[Node]:
+        """The nodes down to this one whose pages are still loading."""
+        return [above for above in node.path() if above.load is not None] if self.num_loads else []
+
+    def end_load(self, node: Node, load: Fence) -> None:
+        """`node` is the last that `load` was published with. A failed load is a miss, with all that follows it."""
+        nodes = [above for above in node.path() if above.load is load]
+        self.num_loads -= 1
+        for loaded in nodes:
+            loaded.load = None
+        if load.failed and not nodes[0].dead:
+            self._cut(nodes[0])
 
     def evict(self, num_pages: int, page_bytes: int) -> None:
         """Release up to `num_pages` from the end of the least recently used leaf."""
@@ -150,12 +191,13 @@ class PrefixIndex:
             node, depth = parent, node.start
         return count
 
+    def num_unused(self, node: Node, depth: int) -> int:
+        """How many pages of this match have no live user."""
+        return sum(min(len(above.pages), depth - above.start) for above in node.path() if not above.users)
+
     def evictable(self, node: Node, depth: int) -> Iterator[Pages]:
         """Runs in the order of eviction, leaving out this match."""
-        spared = set()
-        while node.parent is not None:
-            spared.add(node)
-            node = node.parent
+        spared = set(node.path())
         for victim in self._lru:
             yield victim.pages[depth - victim.start :] if victim in spared else victim.pages
 
@@ -177,9 +219,14 @@ class PrefixIndex:
 
     def _add_pin(self, node: Node) -> None:
         if not node.pins:
-            self._lru.pop(node, None)
-            self.num_evictable -= len(node.pages)
+            self._take(node)
         node.pins += 1
+
+    def _take(self, node: Node) -> None:
+        self._lru.pop(node, None)  # the head of a split was never there, though its pages were counted
+        self.num_evictable -= len(node.pages)
+        if self.listener is not None:
+            self.listener.on_taken(node)
 
     def _promote_twin(self, node: Node) -> None:
         """When every pin has a copy of its own, the node's pages are a spare that nobody can evict."""
@@ -198,7 +245,7 @@ class PrefixIndex:
             return node.parent
         cut, lookahead = size * key.page_bytes, key.lookahead_bytes
         head = Node(node.parent, node.label, node.start, node.tokens[: cut + lookahead], node.pages[:size].copy())
-        head.pins, head.users = node.pins, node.users
+        head.pins, head.users, head.load = node.pins, node.users, node.load
         head.twins = {pin: pages[:size] for pin, pages in node.twins.items()}
         node.twins = {pin: pages[size:] for pin, pages in node.twins.items()}
         del node.tokens[:cut]
@@ -217,8 +264,7 @@ class PrefixIndex:
             nodes += node.children.values()
             node.children.clear()
             if not node.pins and node.parent is not None:
-                del self._lru[node]
-                self.num_evictable -= len(node.pages)
+                self._take(node)
                 self._release(node.pages)
 
 

@@ -5,6 +5,7 @@ import json
 import sys
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,17 @@ class Key:
     page 0, and each extra key on the first page that sees it.
     """
 
-    __slots__ = ("_extras", "_marked", "_namespace", "data", "lookahead_bytes", "marks", "page_bytes")
+    __slots__ = (
+        "_extras",
+        "_marked",
+        "_names",
+        "_names_scope",
+        "_namespace",
+        "data",
+        "lookahead_bytes",
+        "marks",
+        "page_bytes",
+    )
 
     def __init__(
         self,
@@ -39,7 +50,22 @@ class Key:
         self.lookahead_bytes = lookahead * TOKEN_BYTES
         self._namespace = text(namespace, "namespace")
         self._extras = _checked(extra_keys, len(tokens)) if extra_keys is not None else []
+        self._names_scope: str | None = None
         self._mark()
+
+    @classmethod
+    def rebuilt(cls, spans: list[bytearray], marks: dict[int, Any], page_size: int, lookahead: int) -> "Key":
+        """The key of the pages that these consecutive spans and their marks name."""
+        key = cls(np.empty(0, np.int64), page_size, lookahead, marks[0][0])
+        for span in spans:
+            key.data[max(len(key.data) - key.lookahead_bytes, 0) :] = span
+        key._extras = [extra for mark in marks.values() for extra in mark if isinstance(extra, tuple)]
+        key._mark()
+        return key
+
+    @property
+    def page_size(self) -> int:
+        return self.page_bytes // TOKEN_BYTES
 
     def __len__(self) -> int:
         return len(self.data) // TOKEN_BYTES
@@ -62,6 +88,16 @@ class Key:
         marked = self._marked
         return sys.maxsize if page >= marked[-1] else marked[bisect_right(marked, page)]
 
+    def shortest(self, num_pages: int) -> int:
+        """The fewest tokens that still name the first `num_pages` as now. An extra key that they see stays whole."""
+        if not num_pages:
+            return 0
+        seen = shortest = (num_pages * self.page_bytes + self.lookahead_bytes) // TOKEN_BYTES
+        for start, length, _ in self._extras:
+            if start < seen:
+                shortest = max(shortest, start + length)
+        return shortest
+
     def truncate(self, num_tokens: int) -> None:
         del self.data[num_tokens * TOKEN_BYTES :]
         if self._extras:
@@ -74,6 +110,21 @@ class Key:
         digest = hashlib.sha256(header.encode() + b"\0")
         digest.update(self.data)
         return digest.digest()
+
+    def page_names(self, scope: str, num_pages: int) -> list[bytes]:
+        """The name of each leading page outside the process, as a chain of SHA-256. Stored pages depend on it.
+
+        Names are kept, so ask only for pages that will not be truncated.
+        """
+        if scope != self._names_scope:
+            self._names_scope = scope
+            self._names = [hashlib.sha256(json.dumps([scope, self.page_bytes, self.lookahead_bytes]).encode()).digest()]
+        names, marks, size = self._names, self.marks, self.page_bytes
+        data, span = bytes(self.span(len(names) - 1, num_pages)), size + self.lookahead_bytes
+        for n, page in enumerate(range(len(names) - 1, min(num_pages, self.num_pages))):
+            mark = json.dumps(marks[page]).encode() if page in marks else b""
+            names.append(hashlib.sha256(names[-1] + data[n * size : n * size + span] + mark).digest())
+        return names[1 : num_pages + 1]
 
     def _mark(self) -> None:
         self.marks: dict[int, tuple[Hashable, ...]] = {0: (self._namespace,)}

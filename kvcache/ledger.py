@@ -57,6 +57,7 @@ class Ledger:
         self._holds = np.zeros(num_pages, np.int32)
         self._generations = np.zeros(num_pages, np.int64)
         self._generation = 0
+        self._released_at = np.zeros(num_pages)
 
     def claim(self, pages: Integers) -> Claim:
         """Record that the allocator has handed out these pages."""
@@ -89,6 +90,11 @@ class Ledger:
     def state(self, page: int) -> PageState:
         return PageState(self._state[integer(page, "page", 0, self.num_pages - 1)])
 
+    def oldest_draining_s(self) -> float:
+        if not self.num_draining:
+            return 0.0
+        return self.watcher.clock() - float(self._released_at[self._state == PageState.DRAINING].min())
+
     def num_unheld(self, pages: Pages) -> int:
         return len(pages) - int(np.count_nonzero(self._holds.take(pages)))
 
@@ -102,6 +108,7 @@ class Ledger:
         """`release`, for an allocator whose ids are known to be distinct and in range."""
         if self.num_holds and (held := self._holds.take(pages) > 0).any():
             self._move(pages[held], "release while held")
+            self._released_at[pages[held]] = self.watcher.clock()
             self.num_draining += int(held.sum())
             pages = pages[~held]
         if len(pages):

@@ -68,26 +68,41 @@ class Route:
     def plan(self, src_pages: Pages, dst_pages: Pages, planes: Iterable[int] | None = None) -> CopyPlan:
         """Copy pages in the given source planes, or in all that overlap."""
         chosen = list(self.overlap if planes is None else planes)
-        if len(src_pages) != len(dst_pages) or not self.overlap.keys() >= set(chosen):
-            raise InvalidArgument("a copy needs the same number of pages, and its planes, on both sides")
-        a, b = src_pages.astype(np.int64), dst_pages.astype(np.int64)
-        for pages, pool in ((a, self.src), (b, self.dst)):
-            if len(pages) and pages.view(np.uint64).max() > pool.num_pages:
-                raise InvalidArgument(f"page ids must be from 0 to {pool.num_pages}")
+        if not self.overlap.keys() >= set(chosen):
+            raise InvalidArgument("a copy needs its planes on both sides")
+        a, b = self._checked(src_pages, dst_pages)
         plan = self._by_page(a, b, [n for n in chosen if n not in self._sliced])
         if sliced := [n for n in chosen if n in self._sliced]:
             plan = CopyPlan(*map(np.concatenate, zip(plan, self._by_token(a, b, sliced), strict=True)))
         return plan
 
+    def plans_by_plane(self, src_pages: Pages, dst_pages: Pages) -> list[CopyPlan]:
+        """A plan for each plane, made in one pass, between pools of one shard."""
+        if self.src.layout != self.dst.layout:
+            raise InvalidArgument("plans by plane need the same shard on both sides")
+        grids = self._grids(*self._checked(src_pages, dst_pages), list(self.overlap))
+        return [CopyPlan(*rows) for rows in zip(*grids, strict=True)]
+
+    def _checked(self, src_pages: Pages, dst_pages: Pages) -> tuple[Offsets, Offsets]:
+        if len(src_pages) != len(dst_pages):
+            raise InvalidArgument("a copy needs the same number of pages on both sides")
+        a, b = src_pages.astype(np.int64), dst_pages.astype(np.int64)
+        for pages, pool in ((a, self.src), (b, self.dst)):
+            if len(pages) and pages.view(np.uint64).max() > pool.num_pages:
+                raise InvalidArgument(f"page ids must be from 0 to {pool.num_pages}")
+        return a, b
+
     def _by_page(self, a: Offsets, b: Offsets, planes: list[int]) -> CopyPlan:
+        plan = CopyPlan(*(grid.ravel("F" if self.dst.page_first else "C") for grid in self._grids(a, b, planes)))
+        return plan.merged() if self.src.page_first or self.dst.page_first else plan
+
+    def _grids(self, a: Offsets, b: Offsets, planes: list[int]) -> tuple[Offsets, Offsets, Offsets]:
+        """Sources, destinations and lengths, with a row for each plane."""
         src, src_stride, _, dst, dst_stride, _, width = self._table[:, planes, None]
         counts = np.ones(len(a), np.int64)
-        dense = not (self.src.page_first or self.dst.page_first)
-        if dense:  # neighbouring pages are neighbours in every plane
+        if not (self.src.page_first or self.dst.page_first):  # neighbouring pages are neighbours in every plane
             a, b, counts = CopyPlan(a, b, counts).merged()
-        grids = (src + src_stride * a, dst + dst_stride * b, width * (counts * self.src.page_size))
-        plan = CopyPlan(*(grid.ravel("F" if self.dst.page_first else "C") for grid in grids))
-        return plan if dense else plan.merged()
+        return src + src_stride * a, dst + dst_stride * b, width * (counts * self.src.page_size)
 
     def _by_token(self, a: Offsets, b: Offsets, planes: list[int]) -> CopyPlan:
         src, src_stride, src_step, dst, dst_stride, dst_step, width = self._table[:, planes, None, None]

@@ -82,9 +82,8 @@ class Sequence:
     def truncate(self, num_tokens: int, *, after: After = None) -> None:
         """Drop the tokens and slots from `num_tokens` on. `after` is the work that may still write them."""
         chain, cache = self._live(), self._cache
-        low = self._num_fixed * cache.page_size + cache.key_lookahead if self._num_fixed else 0
-        high = max(len(chain.key), self._num_reserved)
-        num_tokens = integer(num_tokens, "the length (committed pages stay)", low, high)
+        low, high = chain.key.shortest(self._num_fixed), max(len(chain.key), self._num_reserved)
+        num_tokens = integer(num_tokens, "the length (committed pages and their extra keys stay)", low, high)
         fence = cache._after_compute(after)
         cache._notice()
         if num_tokens < self._num_reserved:

@@ -1,5 +1,6 @@
 """Runs a callback on the owner's thread once a fence has stopped."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,8 @@ _Entry = tuple[int, Fence, Callable[[], object]]
 class Watcher:
     """Other threads only call `_announce`. Callbacks run inside `notice` and `poll`, never `watch`."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock  # for ages and deadlines, shared by all who share the watcher
         self._announced: deque[_Entry] = deque()
         self._polled: deque[_Entry] = deque()
         self._serial = 0

@@ -142,10 +142,13 @@ class DecodeEngine(Engine):
         to_come = sum(other.request.num_output_tokens // PAGE_SIZE + 1 for other in self._jobs.values())
         if self._jobs and stats.free + stats.cached < to_come + len(job.tokens) // PAGE_SIZE + 2:
             return False
+        self.model.witness.admitting = job.name
         try:
             request = self.worker.receive(job.request_id, job.prompt, prefill, job.namespace, timeout_s=job.timeout_s)
         except OutOfPages:
             return False
+        finally:
+            self.model.witness.admitting = None
         del self._queue[job.name]
         self.requests[job.name], self._jobs[request] = request, job
         self.model.witness.allocated(job.name, request.transfer.pages)

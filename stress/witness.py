@@ -18,6 +18,7 @@ class Witness:
         self.plane_names = [f"layer {layer} {component.name}" for layer, component in geometry.layout.planes]
         self.owners = np.full(geometry.num_pages + 1, None, object)
         self.worker = name
+        self.admitting: str | None = None  # a link can be given a request's pages before the engine sees them
 
     def allocated(self, request: str, pages: Pages) -> None:
         self.owners[pages] = request

@@ -46,6 +46,8 @@ class SimMemory(Witness):
 
     def owner_at(self, offsets: Offsets) -> str | None:
         """The request that was last given the first of these bytes."""
+        if self.admitting is not None:
+            return self.admitting
         return self.owners[self._pages[offsets[0] // self._cell_bytes]] if len(offsets) else None
 
     def forget(self) -> None:

@@ -1,0 +1,140 @@
+"""Drives one store from its lanes: lookups, reads, writes with back-pressure, and discards that outlast an outage."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hicache.store import Store, StoreError, page_keys
+from kvcache import Fence
+from kvcache.ledger import Pages
+from kvcache.tier import Counters
+from kvcache.timers import Timers
+from kvcache.watcher import Watcher
+
+log = logging.getLogger("kvfence")
+_RETRY_S = 1.0
+
+
+@dataclass(eq=False)
+class _Write:
+    first_page: bytes
+    cancelled: bool = False
+    num_written: int = 0
+
+
+class Lower:
+    """Only the closures that it submits run on the lanes. Their results are read once their fences have stopped."""
+
+    def __init__(self, store: Store, page_bytes: int, max_pinned: int, watcher: Watcher, timers: Timers) -> None:
+        self.store, self.name = store, store.name
+        self.counters = Counters()
+        self.busy: dict[Fence, None] = {}
+        self._page_bytes, self._max_pinned = page_bytes, max_pinned
+        self._watcher, self._timers = watcher, timers
+        self._control, self._reader, self._writer = (store.lane(name) for name in ("control", "read", "write"))
+        self._writes: dict[_Write, None] = {}
+        self._num_pinned = 0
+        self._dropping: dict[bytes, int] = {}  # first pages whose salt is not known to be gone: drops to come
+        self._closed = False
+
+    def peek(self, names: list[bytes], start: int) -> int:
+        """How far the store is known to take the first `start` pages, without any I/O."""
+        if not self.store.local or self._closed or names[0] in self._dropping:
+            return start
+        try:
+            return start + len(self._find(names, start))
+        except StoreError:
+            return start
+
+    def look_up(self, names: list[bytes], start: int, then: Callable[[list[bytes], str], object]) -> None:
+        """Calls `then` with the keys of the pages that it has from `start` on, and why it has no more."""
+        if self._closed or names[0] in self._dropping:
+            then([], "absent")
+            return
+        keys: list[bytes] = []
+        found = self._control.submit(lambda: keys.extend(self._find(names, start)))
+        self._track(found, lambda: then(keys, "absent" if found.succeeded else "error"))
+
+    def read(self, work: Callable[[], object]) -> Fence:
+        fence = self._reader.submit(work)
+        self._track(fence, lambda: None)
+        return fence
+
+    def write(self, names: list[bytes], pages: Pages) -> Fence | None:
+        """The caller keeps `pages` until the fence has stopped. A slow store may pin only so many."""
+        if self._closed or names[0] in self._dropping:
+            return None
+        if self._writes and self._num_pinned + len(pages) > self._max_pinned:
+            self.counters.skipped_writes["back-pressure"] += 1
+            return None
+        write, store = _Write(names[0]), self.store
+
+        def work() -> None:
+            salt = store.salt(names[0], create=True)
+            # Checked after the salt exists: a discard that comes any later drops this very salt.
+            if salt is not None and not write.cancelled:
+                write.num_written = store.write(page_keys(salt, names), pages)
+
+        def end() -> None:
+            del self._writes[write]
+            self._num_pinned -= len(pages)
+            self.counters.bytes_written += write.num_written * self._page_bytes
+            if written.failed:
+                self.counters.skipped_writes["error"] += 1
+
+        self._writes[write] = None
+        self._num_pinned += len(pages)
+        written = self._writer.submit(work)
+        self._track(written, end)
+        return written
+
+    def discard(self, first_page: bytes) -> None:
+        """Nothing under this page is read or written here until its salt is known to be gone."""
+        for write in self._writes:
+            write.cancelled = write.cancelled or write.first_page == first_page
+        self._dropping[first_page] = self._dropping.get(first_page, 0) + 1
+        self._drop(first_page)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        for lane in (self._control, self._reader, self._writer):
+            lane.close()
+        try:
+            for first_page in self._dropping:
+                self.store.drop_salt(first_page)
+        except StoreError as error:
+            raise StoreError(f"the {self.name} tier may still have discarded pages, so empty it: {error}") from None
+        finally:
+            self.store.close()
+
+    def _drop(self, first_page: bytes) -> None:
+        def end() -> None:
+            if dropped.failed:
+                self._timers.after(_RETRY_S, lambda: self._drop(first_page))
+            elif self._dropping[first_page] > 1:
+                self._dropping[first_page] -= 1
+            else:
+                del self._dropping[first_page]
+
+        if not self._closed:
+            dropped = self._control.submit(lambda: self.store.drop_salt(first_page))
+            self._track(dropped, end)
+
+    def _find(self, names: list[bytes], start: int) -> list[bytes]:
+        if (salt := self.store.salt(names[0], create=False)) is None:
+            return []
+        keys = page_keys(salt, names[start:])
+        return keys[: [*self.store.present(keys), False].index(False)]
+
+    def _track(self, fence: Fence, then: Callable[[], object]) -> None:
+        def end() -> None:
+            del self.busy[fence]
+            if fence.failed:
+                level = logging.INFO if isinstance(fence.error, StoreError) else logging.ERROR
+                log.log(level, "the %s tier failed: %r", self.name, fence.error)
+            then()
+
+        self.busy[fence] = None
+        self._watcher.watch(fence, end)
