@@ -1,0 +1,113 @@
+"""The pages of a folder. Slot n of the data file holds the page that record n of the index names."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hicache.checksum import Blocks, Checksums, num_leading, page_checksums
+from hicache.disk.files import Slots, read_at, runs, shrink, write_at
+from hicache.disk.table import RECORD, Table
+from kvcache.geometry import Offsets
+
+log = logging.getLogger("kvfence")
+
+BATCH_BYTES = 2 << 20
+_WHOLE, _DAMAGED, _ERROR = range(3)
+
+
+class PageFile:
+    def __init__(self, fd: int, index_fd: int, capacity: int, blocks: Blocks) -> None:
+        self._fd, self._blocks, self._page_bytes = fd, blocks, blocks.page_bytes
+        self._batch_pages = max(BATCH_BYTES // blocks.page_bytes, 1)
+        self.table = Table(index_fd, capacity)
+        shrink(fd, capacity * blocks.page_bytes)  # after the index, so that no record outlives its slot
+        self._unreadable: set[bytes] = set()  # in the last read that met an I/O error
+        self._checker = ThreadPoolExecutor(2, "kvfence-disk-checksum")
+
+    def read(self, keys: Sequence[bytes], offsets: Offsets) -> tuple[int, str | None]:
+        with self.table.reading(keys) as (slots, records):
+            state = np.full(len(slots), _WHOLE)
+            checks: list[tuple[slice, Future[Checksums]]] = []
+            try:
+                for batch in self._batches(len(slots)):
+                    self._advise(
+                        slots[batch.stop : batch.stop + self._batch_pages] if batch.start else slots[: 2 * batch.stop]
+                    )
+                    for run, views, position in self._extents(slots[batch], offsets[batch]):
+                        try:
+                            state[batch][run[read_at(self._fd, views, position) // self._page_bytes :]] = _DAMAGED
+                        except OSError as error:
+                            log.warning("the disk tier could not read %d pages: %s", len(run), error)
+                            state[batch][run] = _ERROR
+                    checks.append((batch, self._checksums(keys[batch], offsets[batch])))
+                    if (state[batch] == _ERROR).any():
+                        break
+            finally:
+                wait([check for _, check in checks])  # they read the pool
+            for batch, check in checks:
+                state[batch][(state[batch] == _WHOLE) & (check.result() != records["checksum"][batch])] = _DAMAGED
+            self._forget_bad(keys, state)
+        count = num_leading(state == _WHOLE)
+        if count == len(slots):
+            return count, None if count == len(keys) else "absent"
+        return count, "damaged" if state[count] == _DAMAGED else "error"
+
+    def write(self, keys: Sequence[bytes], offsets: Offsets) -> int:
+        """The file's record of a slot is erased before its page is touched, and written once the page is whole.
+
+        So a killed process leaves no record of a torn page. Nothing is synced: a power cut can, and checksums catch it.
+        """
+        with self.table.writing(keys, self._allocate) as (missing, slots, no_space):
+            self.table.flush()
+            new_keys, offsets = [keys[n] for n in missing], offsets[missing]
+            records = np.zeros(len(slots), RECORD)
+            records["key"] = new_keys
+            check = self._checksums(new_keys, offsets)
+            try:
+                for _, views, position in self._extents(slots, offsets):
+                    write_at(self._fd, views, position)
+            finally:
+                records["checksum"] = check.result()  # it reads the pool
+            count = self.table.add(keys, slots, records)
+            self.table.flush()
+            if no_space is not None and not all(self.table.contains(keys)):
+                raise no_space
+        return count
+
+    def close(self) -> None:
+        self._checker.shutdown()
+
+    def _forget_bad(self, keys: Sequence[bytes], state: NDArray[np.int64]) -> None:
+        """One I/O error may pass. After two in a row the page goes, or a bad sector would block its prefix for good."""
+        damaged, unreadable = ({keys[n] for n in np.flatnonzero(state == bad).tolist()} for bad in (_DAMAGED, _ERROR))
+        earlier = self._unreadable
+        self.table.forget([*damaged, *unreadable & earlier])
+        if unreadable or not earlier.isdisjoint(keys):
+            self._unreadable = unreadable - earlier
+
+    def _checksums(self, keys: Sequence[bytes], offsets: Offsets) -> Future[Checksums]:
+        return self._checker.submit(page_checksums, keys, self._blocks.array, offsets, self._page_bytes)
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        return (slice(start, min(start + self._batch_pages, count)) for start in range(0, count, self._batch_pages))
+
+    def _extents(self, slots: Slots, offsets: Offsets) -> Iterator[tuple[Slots, list[memoryview], int]]:
+        memory, size = self._blocks.array.data, self._page_bytes
+        for run in runs(slots):
+            yield run, [memory[start : start + size] for start in offsets[run].tolist()], int(slots[run[0]]) * size
+
+    def _advise(self, slots: Slots) -> None:
+        """Start reading scattered slots. The kernel reads ahead along a single run by itself, at less cost."""
+        found = list(runs(slots))
+        for run in found if len(found) > 1 else ():
+            start, length = int(slots[run[0]]) * self._page_bytes, len(run) * self._page_bytes
+            with suppress(OSError):
+                os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_WILLNEED)
+
+    def _allocate(self, first: int, count: int) -> None:
+        os.posix_fallocate(self._fd, first * self._page_bytes, count * self._page_bytes)
