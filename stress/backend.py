@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from kvfence import Timeouts
 from stress.choices import Faults
@@ -20,6 +20,8 @@ class Spec:
     role: str  # "prefill" or "decode"
     num_pages: int
     num_host_pages: int = 0
+    num_disk_pages: int = 0
+    policy: Literal["write-through", "write-back"] = "write-through"
     gated: bool = False  # it stalls in the middle of its first transfer, until it is resumed
 
 

@@ -87,7 +87,7 @@ def stress(
         int | None, typer.Option(min=1, help=f"By default {DEFAULT_REQUESTS}, or the whole trace.")
     ] = None,
     mutant: Annotated[str | None, typer.Option(help="Remove one fence; see `kvfence list`.")] = None,
-    tiers: Annotated[str, typer.Option(help="The prefill workers' tiers: host, or none.")] = "host",
+    tiers: Annotated[str, typer.Option(help="The prefill workers' tiers: none, host, or host,disk.")] = "host",
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
     rdma_devices: DevicesOption = None,
@@ -96,7 +96,9 @@ def stress(
 ) -> None:
     """Load a cluster of prefill and decode workers, with timeouts, stalls, crashes and lost messages."""
     variant = FENCED if mutant is None else _known(mutant, MUTANTS, "mutant")
-    host_tier = "host" in [_known(tier.strip(), ("host", "none"), "tier") for tier in tiers.split(",")]
+    chosen = {_known(tier.strip(), ("host", "disk", "none"), "tier") for tier in tiers.split(",")}
+    if chosen not in ({"none"}, {"host"}, {"host", "disk"}):
+        raise InvalidArgument("--tiers is none, host, or host,disk: pages reach the disk through host memory")
     setting = _setting(backend, link, rdma_devices)
     workload = read_trace(trace, requests) if trace else coding_agents(requests or DEFAULT_REQUESTS, seed)
     errors = _console(stderr=True)
@@ -122,7 +124,7 @@ def stress(
                 milestone += stride
                 errors.print(f"{ended:,} of {result.requests:,} requests, {result.found.corrupt:,} corrupt")
 
-        result = Cluster(opened, workload, host_tier).run(show)
+        result = Cluster(opened, workload, chosen).run(show)
     if as_json:
         print(json.dumps(render.stress_json(result, setting, seed)))
     else:

@@ -1,8 +1,8 @@
 """A stress run: a router that keeps a cluster under load, while faults fire."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 
 from stress.backend import Backend, Server, Spec
 from stress.engine import Report
@@ -13,7 +13,6 @@ from stress.workload import Request, Workload
 NUM_PREFILL, NUM_DECODE = 3, 2
 NUM_CLIENTS = 24
 POOL_IN_LONGEST_REQUESTS = 3
-HOST_POOL_IN_DEVICE_POOLS = 4
 STALL_S = 1.0  # longer than an abort's deadline
 RESTART_S = 0.2
 PATIENT_S = 30.0
@@ -31,6 +30,9 @@ FAULT_RATES = {
     "send-error": 0.001,
     "load-error": 0.002,  # of copies
     "write-back-error": 0.005,
+    "disk-read-error": 0.05,  # of reads, writes and all I/O
+    "disk-write-error": 0.02,
+    "disk-stall": 0.003,
 }
 
 
@@ -57,12 +59,15 @@ class _Flight:
 class Cluster:
     """A closed loop: each client sends its next request when the last has ended, so timestamps only give the order."""
 
-    def __init__(self, backend: Backend, workload: Workload, host_tier: bool) -> None:
+    def __init__(self, backend: Backend, workload: Workload, tiers: Collection[str]) -> None:
         self.result = Result(workload.num_requests)
         self._backend, self._conversations = backend, enumerate(workload.conversations)
         num_pages = POOL_IN_LONGEST_REQUESTS * (workload.max_tokens // PAGE_SIZE + 2)
-        num_host_pages = HOST_POOL_IN_DEVICE_POOLS * num_pages * host_tier
-        specs = [Spec(f"prefill-{n}", "prefill", num_pages, num_host_pages) for n in range(NUM_PREFILL)]
+        disk = "disk" in tiers  # with a smaller host pool, so that it gets hits
+        num_host_pages = num_pages * 5 // 4 if disk else num_pages * 4 * ("host" in tiers)
+        prefill = Spec("prefill", "prefill", num_pages, num_host_pages, num_pages * 8 * disk)
+        specs = [replace(prefill, name=f"prefill-{n}") for n in range(NUM_PREFILL)]
+        specs[-1] = replace(specs[-1], policy="write-back")
         specs += [Spec(f"decode-{n}", "decode", num_pages) for n in range(NUM_DECODE)]
         self._servers = {spec.name: backend.server(spec, self._on_report) for spec in specs}
         self._flights: dict[str, _Flight] = {}

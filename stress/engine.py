@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvcache import Fence, OperationFailed, OutOfPages, Sequence
+from kvcache import Fence, OperationFailed, OutOfPages, Prefetch, Sequence
 from kvcache.watcher import Watcher
 from kvfence import DecodeRequest, DecodeWorker, PrefillJob, PrefillWorker
 from stress.model import PAGE_SIZE, Forward, Job, Model
@@ -12,6 +12,7 @@ from stress.model import PAGE_SIZE, Forward, Job, Model
 CHUNK_TOKENS = 16384
 MAX_PREFILLING = 4
 NUM_DRAFT_TOKENS = 3
+PREFETCH_S = 0.5
 
 
 @dataclass
@@ -51,15 +52,17 @@ class PrefillEngine(Engine):
         super().__init__(model, report)
         self.worker = worker
         self.address = worker.address
-        self._queue: dict[str, Job] = {}
+        self._queue: dict[str, tuple[Job, Prefetch | None]] = {}
         self._open: dict[str, PrefillJob] = {}
         self._names: dict[PrefillJob, str] = {}
 
     def submit(self, job: Job, prefill: str = "") -> None:
-        self._queue[job.name] = job
+        prefetch = self.cache.prefetch(job.prompt, job.namespace, timeout_s=PREFETCH_S) if self.cache.tier else None
+        self._queue[job.name] = (job, prefetch)
 
     def cancel(self, name: str) -> None:
-        self._queue.pop(name, None)
+        if (prefetch := self._queue.pop(name, (None, None))[1]) is not None:
+            prefetch.cancel()
         if name in self._open:
             self._open[name].abort()
 
@@ -68,11 +71,13 @@ class PrefillEngine(Engine):
             sent.abort()
             del self._open[self._names.pop(sent)]
         self._watcher.poll()
-        while self._queue and len(self._open) < MAX_PREFILLING and self._admit(next(iter(self._queue.values()))):
+        while self._queue and len(self._open) < MAX_PREFILLING and self._admit(*next(iter(self._queue.values()))):
             pass
 
-    def _admit(self, job: Job) -> bool:
-        hits = self.cache.match(job.prompt, job.namespace).hits
+    def _admit(self, job: Job, prefetch: Prefetch | None) -> bool:
+        if prefetch is not None and not prefetch.done:
+            return False
+        shared = self.cache.match(job.prompt, job.namespace).hits["device"]
         try:
             sending = self.worker.begin(job.request_id, job.prompt, job.namespace)
         except OutOfPages:
@@ -80,7 +85,11 @@ class PrefillEngine(Engine):
         del self._queue[job.name]
         self._open[job.name], self._names[sending] = sending, job.name
         cached = sending.seq.cached_tokens
-        self.model.acquired(job, sending.seq, min(hits["device"], cached))
+        hits = {"device": min(shared, cached)}
+        if prefetch is not None:  # what was read for this request passed through the host, but counts as the store's
+            hits |= {name: min(count, cached - hits["device"]) for name, count in prefetch.hits.items()}
+            hits["host"] = cached - sum(hits.values())
+        self.model.acquired(job, sending.seq, hits["device"])
         self._report(Report("hits", job.name, hits=hits))
         self._compute(job, sending, cached, True)
         return True

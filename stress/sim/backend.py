@@ -9,10 +9,12 @@ from stress.assemble import make_engine, make_model
 from stress.backend import TIMEOUTS, Hook, Listener, Spec
 from stress.choices import Choices
 from stress.engine import DecodeEngine
+from stress.faulty import FaultyStore
 from stress.model import Job, Model
 from stress.outcome import Findings
 from stress.sim.device import SimDevice
 from stress.sim.network import SimNetwork
+from stress.sim.store import Platter, SimStore
 from stress.sim.world import Node, World
 
 _PATIENCE_S = 120.0
@@ -26,7 +28,10 @@ class SimServer:
     def __init__(self, backend: "SimBackend", spec: Spec, listener: Listener) -> None:
         self.spec, self.address = spec, spec.name
         self.node = node = Node(backend.world, spec.name)
-        self.engine = make_engine(spec, SimDevice(node), SimNetwork(node, backend.revocable), listener)
+        platter = backend.platters.setdefault(spec.name, Platter(spec.num_disk_pages))
+        disk = FaultyStore(SimStore(node, platter), backend.faults) if spec.num_disk_pages else None
+        model = make_model(spec, SimDevice(node), disk, backend.world.clock)
+        self.engine = make_engine(spec, model, SimNetwork(node, backend.revocable), listener)
         self._writes_to_gate = 1 + backend.choose(2) if spec.gated else 0
         self._alarm = math.inf
         self._orders: deque[Callable[[], object]] = deque()
@@ -83,6 +88,7 @@ class SimBackend:
     def __init__(self, choices: Choices, revocable: bool, fault_rates: Mapping[str, float] | None = None) -> None:
         self.world = World(choices, fault_rates)
         self.faults, self.revocable = self.world.faults, revocable
+        self.platters: dict[str, Platter] = {}
         self._servers: dict[str, SimServer] = {}
         self._hook: Hook = lambda server, name: None
         self._num_stuck = 0
@@ -103,7 +109,7 @@ class SimBackend:
         return engine
 
     def model(self, spec: Spec) -> Model:
-        return make_model(spec, SimDevice(Node(self.world, spec.name)))
+        return make_model(spec, SimDevice(Node(self.world, spec.name)), clock=self.world.clock)
 
     def hold_back_loads(self, model: Model) -> Callable[[], object]:
         return lambda: None  # the schedule is left to chance

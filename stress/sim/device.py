@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import cast
 
 import numpy as np
@@ -71,6 +71,9 @@ class SimStream:
             return None
 
         return self._queue_work(work)
+
+    def copy_each(self, plans: Sequence[CopyPlan], src: Memory, dst: Memory) -> list[Fence]:
+        return [self.copy(plan, src, dst) for plan in plans]
 
     def checksum(self, memory: Memory, offsets: Offsets, lengths: Offsets, out: list[int]) -> Fence:
         def work(op: Operation) -> Generator[float, None, None]:
@@ -141,6 +144,6 @@ class SimDevice:
     def allocate_host(self, geometry: Geometry) -> SimMemory:
         return SimMemory(self._node, f"{self._node.name}'s host", geometry, self._cell_bytes)
 
-    def order_caller(self) -> None:
+    def order_caller(self, arrays: bool = False) -> None:
         event = self.compute.record()
         self._node.world.run(float("inf"), lambda: event.stopped)

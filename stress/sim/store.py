@@ -1,0 +1,98 @@
+"""A simulated store, whose lanes run in virtual time and whose accesses to the host pool go to the order checker."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from hicache.store import SALT_BYTES, Store
+from kvcache import Fence, Pool
+from kvcache.ledger import Pages
+from stress.order import Operation
+from stress.sim.device import SimStream
+from stress.sim.memory import SimMemory
+from stress.sim.world import Node
+
+_IO_S = 5e-3
+_STALL_S = 1.0
+
+
+class SimLane(SimStream):
+    def submit(self, work: Callable[[], object]) -> Fence:
+        def run(op: Operation) -> Generator[float, None, BaseException | None]:
+            yield _STALL_S if self._world.faults.fires("disk-stall") else _IO_S
+            self._world.kernel = op
+            try:
+                work()
+            except Exception as error:
+                return error
+            finally:
+                self._world.kernel = None
+            return None
+
+        return self._queue_work(run)
+
+    def close(self) -> None:
+        last = self.record()
+        self._world.run(float("inf"), lambda: last.stopped)
+
+
+@dataclass
+class Platter:
+    """What outlives the process."""
+
+    capacity: int
+    pages: OrderedDict[bytes, bytes] = field(default_factory=OrderedDict)
+    salts: dict[bytes, bytes] = field(default_factory=dict)
+
+
+class SimStore(Store):
+    def __init__(self, node: Node, platter: Platter, name: str = "disk", local: bool = True) -> None:
+        self.name, self.local = name, local
+        self._node, self._platter = node, platter
+
+    def open(self, pool: Pool, owner: str) -> None:
+        self._memory, self._page_bytes = cast(SimMemory, pool.memory), int(pool.geometry.strides[0])
+        self._rows = pool.memory.array.reshape(-1, self._page_bytes)
+
+    def salt(self, first_page: bytes, create: bool) -> bytes | None:
+        if create and first_page not in self._platter.salts:
+            self._platter.salts[first_page] = self._node.world.serial().to_bytes(SALT_BYTES)
+        return self._platter.salts.get(first_page)
+
+    def drop_salt(self, first_page: bytes) -> None:
+        self._platter.salts.pop(first_page, None)
+
+    def present(self, keys: Sequence[bytes]) -> list[bool]:
+        return [key in self._platter.pages for key in keys]
+
+    def read(self, keys: Sequence[bytes], pages: Pages) -> tuple[int, str | None]:
+        count = [*self.present(keys), False].index(False)
+        self._touch(pages[:count], write=True)
+        data = b"".join(self._platter.pages[key] for key in keys[:count])
+        self._rows[pages[:count]] = np.frombuffer(data, np.uint8).reshape(count, self._page_bytes)
+        return count, None if count == len(keys) else "absent"
+
+    def write(self, keys: Sequence[bytes], pages: Pages) -> int:
+        stored, keys = self._platter.pages, keys[: self._platter.capacity]
+        new = [n for n, key in enumerate(keys) if key not in stored]
+        self._touch(pages[new], write=False)
+        stored.update((keys[n], self._rows[pages[n]].tobytes()) for n in new)
+        for key in reversed(keys):
+            stored.move_to_end(key)
+        while len(stored) > self._platter.capacity:
+            stored.popitem(last=False)
+        return len(new)
+
+    def close(self) -> None:
+        pass
+
+    def lane(self, name: str) -> SimLane:
+        return SimLane(self._node, f"{self.name} {name}")
+
+    def _touch(self, pages: Pages, write: bool) -> None:
+        if (op := self._node.world.kernel) is not None:
+            offsets = pages.astype(np.int64) * self._page_bytes
+            self._memory.touch(op, offsets, np.full(len(pages), self._page_bytes), write)

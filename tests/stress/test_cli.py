@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("repro nonsense", "choose from pd-abort"),
+        ("repro pd-abort --all", "not both"),
+        ("repro --runs 0", "--runs"),
+        ("repro --backend host --link cuda-ipc", "needs pools on a GPU"),
+        ("stress --mutant nonsense", "choose from free-on-abort"),
+        ("stress --tiers disk", "through host memory"),
+        ("stress --tiers tape", "no tier is called 'tape'"),
+        ("stress --requests 0", "--requests"),
+        ("stress --trace no-such-file", "no-such-file"),
+    ],
+)
+def test_bad_usage_is_exit_status_2(kvfence, arguments, message):
+    done = kvfence(*arguments.split(), "--json", status=2)
+    assert message in done.stderr and not done.stdout
+
+
+def test_a_bad_trace_is_named_with_its_line_and_cause(kvfence, tmp_path):
+    good = '{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [1]}\n'
+    (path := tmp_path / "[bold]trace.jsonl").write_text(good + good.replace('"input_length": 9, ', ""))
+    message = kvfence("stress", "--trace", path, status=2).stderr
+    assert f"{path}:2:" in message and "input_length" in message
+
+
+def test_what_doctor_lacks_is_an_error_and_never_a_fallback(kvfence):
+    checks = {check["name"]: check for check in kvfence("doctor", "--json")["checks"]}
+    assert all(checks[name]["works"] for name in ("sim back end", "host back end", "shm link", "tcp link"))
+    assert checks["cuda back end"]["works"] <= bool(shutil.which("nvidia-smi"))
+    for name, arguments in (("cuda back end", "--backend cuda"), ("rdma link", "--backend host --link rdma")):
+        if not checks[name]["works"]:
+            assert kvfence("repro", *arguments.split(), status=2).stderr.startswith("kvfence: ")
+
+
+def test_list_names_every_mutant_under_its_scenario(kvfence):
+    listed = kvfence("list", "--json")
+    under = [mutant for scenario in listed["scenarios"] for mutant in scenario["mutants"]]
+    assert sorted(under) == sorted(mutant["name"] for mutant in listed["mutants"]) and len(under) == 5
+    text = kvfence("list").stdout
+    assert all(name in text for name in under)

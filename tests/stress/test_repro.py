@@ -1,0 +1,103 @@
+import os
+
+import pytest
+
+from stress import cli, mutants
+from stress.choices import Choices
+from stress.repro import reproduce
+from stress.scenarios import SCENARIOS
+from stress.setting import Setting
+from stress.sim.backend import SimBackend
+
+CLEAN = {"corrupt": 0, "races": 0, "leaked_pages": 0, "hung": 0}
+
+
+def by_case(report):
+    variants = [(s["name"], v) for s in report["scenarios"] for v in s["variants"]]
+    return {(name, v["name"], case["name"]): case for name, v in variants for case in v["cases"]}
+
+
+def check_the_abort_table(found, least):
+    """`least` is how many runs must show each fault."""
+    stalled, dead = (
+        {v: case for (_, v, name), case in found.items() if name == c} for c in SCENARIOS["pd-abort"].cases
+    )
+    assert stalled["free-on-abort"]["corrupt"] >= least and stalled["free-on-timer"]["corrupt"] >= least
+    assert dead["free-on-abort"]["leaked_pages"] == dead["free-on-timer"]["leaked_pages"] == 0
+    assert stalled["ack-only"].items() >= CLEAN.items()
+    assert dead["ack-only"]["leaked_pages"] == 4 * dead["ack-only"]["runs"] and dead["ack-only"]["corrupt"] == 0
+    assert stalled["fenced"].items() >= CLEAN.items() and dead["fenced"].items() >= CLEAN.items()
+
+
+def check_the_loads(found, least):
+    loads = {variant: case for (_, variant, name), case in found.items() if name == "slow load"}
+    assert loads["no-indexer-wait"]["corrupt"] >= least and loads["no-layer-wait"]["corrupt"] >= least
+    assert loads["fenced"].items() >= CLEAN.items()
+
+
+@pytest.mark.parametrize("link", ["rdma", "shm"])
+def test_the_simulator_bears_out_the_design(kvfence, link):
+    found = by_case(kvfence("repro", "--link", link, "--json"))
+    check_the_abort_table(found, least=5)
+    check_the_loads(found, least=5)
+    assert found["pd-abort", "free-on-abort", "dead prefill"]["corrupt"] > 0
+    lucky = found["hicache-read-before-ready", "no-indexer-wait", "slow load"]
+    assert lucky["corrupt"] < lucky["runs"] <= lucky["races"]
+
+
+@pytest.mark.parametrize("link", ["shm", "tcp"])
+def test_real_processes_show_both_races_every_time(kvfence, link):
+    report = kvfence("repro", "--backend", "host", "--link", link, "--runs", 2, "--json")
+    assert report["order_checked"] is False
+    check_the_abort_table(by_case(report), least=2)
+    check_the_loads(by_case(report), least=2)
+
+
+@pytest.mark.rdma
+@pytest.mark.timeout(1200)
+def test_a_late_rdma_write_corrupts_only_without_the_fences(kvfence):
+    report = kvfence("repro", "pd-abort", "--backend", "host", "--link", "rdma", "--runs", 1, "--json")
+    check_the_abort_table(by_case(report), least=1)
+
+
+@pytest.mark.parametrize("backend", ["sim", "host"])
+def test_one_failure_is_told_in_order(kvfence, backend):
+    lines = kvfence(
+        "repro", "pd-abort", "--backend", backend, "--runs", 5 if backend == "sim" else 1
+    ).stdout.splitlines()
+    steps = ["to request A", "aborted request A", "freed page", "to request B", "(for request B) wrote page"]
+    steps += ["(for request A) wrote page", "got wrong bytes", "must stop before decode frees page"]
+    places = [next(n for n, line in enumerate(lines) if step in line) for step in steps]
+    assert places == sorted(places) and places[-1] - places[0] < 12
+
+
+def test_the_same_seed_prints_the_same_json_whatever_the_hash_seed(kvfence):
+    def run(seed, hash_seed):
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        repro = kvfence("repro", "--runs", 8, "--seed", seed, "--json", env=env)
+        return repro["scenarios"], kvfence("stress", "--requests", 40, "--seed", seed, "--json", env=env)
+
+    assert run(1, "1") == run(1, "2") != run(2, "1")
+
+
+def test_the_recorded_choices_replay_a_run_under_any_seed():
+    def run(choices):
+        with mutants.variant("free-on-abort"):
+            return SCENARIOS["pd-abort"].run(SimBackend(choices, revocable=True), "stalled prefill")
+
+    first = run(recorded := Choices(seed=3))
+    assert first.corrupt and run(again := Choices(seed=4, script=recorded.made)) == first
+    assert again.made == recorded.made
+
+
+def test_a_mutant_that_shows_nothing_is_not_as_expected(monkeypatch):
+    monkeypatch.setitem(mutants.MUTANTS, "no-layer-wait", mutants.Mutant("", lambda: mutants.variant("fenced")))
+    variants = reproduce("hicache-read-before-ready", Setting(), seed=0, runs=10)
+    assert [variant.name for variant in variants if not variant.as_expected] == ["no-layer-wait"]
+
+
+def test_a_finding_in_the_real_code_is_exit_status_1(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["kvfence", "repro", "hicache-read-before-ready", "--runs", "10"])
+    with mutants.variant("no-layer-wait"), pytest.raises(SystemExit, match="1"):
+        cli.main()
+    assert "The real code has a finding" in capsys.readouterr().out
