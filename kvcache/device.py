@@ -1,6 +1,6 @@
 """What the library needs from a device. One contract suite runs over every implementation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,13 +32,20 @@ class Stream(Protocol):
     its stream, since any later work may have read its output. A copy's failure is its own.
     """
 
-    def launch(self, kernel: Callable[[], object]) -> Fence: ...
+    def launch(self, kernel: Callable[[], object]) -> Fence:
+        """It fails by raising. On a GPU it is called at once, and must only queue work on CuPy's current stream."""
 
     def copy(self, plan: CopyPlan, src: Memory, dst: Memory) -> Fence:
         """The source is read when the copy runs, not when it is queued."""
 
+    def copy_each(self, plans: Sequence[CopyPlan], src: Memory, dst: Memory) -> list[Fence]:
+        """`copy` for each plan in turn. On a GPU it takes much less of the caller's time."""
+
     def checksum(self, memory: Memory, offsets: Offsets, lengths: Offsets, out: list[int]) -> Fence:
-        """Append to `out` a checksum of the fragments' bytes in order, however they are split."""
+        """Append to `out` a checksum of the fragments' bytes in order, however they are split.
+
+        Real devices all give the CRC32C, so the two ends of a link need not be of one kind.
+        """
 
     def record(self) -> Fence:
         """An event for all the work queued so far."""
@@ -63,8 +70,11 @@ class Device(Protocol):
     def allocate_host(self, geometry: Geometry) -> Memory:
         """Zeroed host memory that this device's streams can copy to and from."""
 
-    def order_caller(self) -> None:
-        """Order the calling thread's own tensor operations after the work queued on `compute`."""
+    def order_caller(self, arrays: bool = False) -> None:
+        """Order the calling thread's own tensor operations after the work queued on `compute`.
+
+        With `arrays`, those on the device's own kind of array too, which on a GPU have their own current stream.
+        """
 
 
 @dataclass(frozen=True)

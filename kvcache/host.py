@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Self
@@ -61,6 +61,9 @@ class HostStream:
 
     def copy(self, plan: CopyPlan, src: Memory, dst: Memory) -> Fence:
         return self._queue_work(partial(execute, plan, src.array, dst.array), is_kernel=False)
+
+    def copy_each(self, plans: Sequence[CopyPlan], src: Memory, dst: Memory) -> list[Fence]:
+        return [self.copy(plan, src, dst) for plan in plans]
 
     def checksum(self, memory: Memory, offsets: Offsets, lengths: Offsets, out: list[int]) -> Fence:
         return self._queue_work(lambda: out.append(checksum(memory.array, offsets, lengths)), is_kernel=False)
@@ -118,7 +121,7 @@ class HostDevice:
 
     allocate_host = allocate
 
-    def order_caller(self) -> None:
+    def order_caller(self, arrays: bool = False) -> None:
         """CPU tensor operations run on the thread that calls them, so that thread has to wait."""
         if threading.current_thread() is self.compute.thread:
             raise InvalidState("a kernel cannot call the cache; KVCache.launch passes it its array")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kvcache.device import Pool
@@ -20,6 +21,7 @@ Kernel = Callable[[NDArray[Any]], object]
 class Planes:
     def __init__(self, pool: Pool) -> None:
         self._device = pool.device
+        self._on_gpu = pool.memory.gpu is not None
         self._layout = pool.geometry.layout
         self._loads: dict[int, Fence] = {}
         self._tensors: dict[int, torch.Tensor] = {}
@@ -42,20 +44,41 @@ class Planes:
     def array(self, layer: int, component: str) -> NDArray[Any]:
         plane = self._layout.plane_id(layer, component)
         self._wait_for_load(plane)
-        self._device.order_caller()
+        self._device.order_caller(arrays=True)
         return self._arrays[plane]
 
     def tensor(self, layer: int, component: str) -> "torch.Tensor":
-        array, plane = self.array(layer, component), self._layout.plane_id(layer, component)
+        plane = self._layout.plane_id(layer, component)
+        self._wait_for_load(plane)
+        self._device.order_caller()
         if plane not in self._tensors:
-            try:
-                import torch
-            except ImportError:
-                raise Unavailable("tensors need torch: pip install torch") from None
-            dtype = DTYPES[self._layout.planes[plane].component.dtype]
-            self._tensors[plane] = torch.from_numpy(array).view(getattr(torch, dtype.torch))
+            self._tensors[plane] = self._view_as_tensor(plane)
         return self._tensors[plane]
 
+    def wait_for_loads(self) -> None:
+        for plane in reversed(list(self._loads)):  # on a GPU, the last one's wait makes the others free
+            self._wait_for_load(plane)
+        self._device.order_caller()
+
     def _wait_for_load(self, plane: int) -> None:
-        if (event := self._loads.pop(plane, None)) is not None:
+        if (event := self._loads.get(plane)) is not None:
             self._device.compute.wait(event)
+            del self._loads[plane]  # only now: a wait that was refused is still owed
+
+    def _view_as_tensor(self, plane: int) -> "torch.Tensor":
+        try:
+            import torch
+            from torch.utils.dlpack import from_dlpack
+        except ImportError:
+            raise Unavailable("tensors need torch: pip install torch") from None
+        array = self._arrays[plane]
+        raw = array.reshape(-1).view(np.uint8)  # bf16 and fp8 have no type in NumPy or CuPy
+        if not self._on_gpu:
+            flat = torch.from_numpy(raw)
+        elif torch.cuda.is_available():
+            # -1 asks for no ordering. CuPy would otherwise make torch's stream wait for its own.
+            flat = from_dlpack(raw.__dlpack__(stream=-1))
+        else:
+            raise Unavailable(f"tensors on a GPU need a build of torch for this CUDA, not {torch.__version__}")
+        dtype = DTYPES[self._layout.planes[plane].component.dtype]
+        return flat.view(getattr(torch, dtype.torch)).view(array.shape)

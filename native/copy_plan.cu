@@ -1,4 +1,4 @@
-/* Executes a copy plan in one launch. kvcache/cuda/stream.py checks the bounds and builds the table.
+/* Executes a copy plan in one launch. kvcache/cuda/kernels.py checks the bounds and builds the table.
  *
  * Each fragment is cut into tiles, and a warp copies one tile at a time, so a plan of one huge fragment and a
  * plan of thousands of small ones both fill the grid. Threads share nothing and never synchronize. There is
@@ -15,8 +15,13 @@ __device__ void copy_words(const char *from, char *to, int num_bytes, int lane) 
     const Word *__restrict__ src = reinterpret_cast<const Word *>(from);
     Word *__restrict__ dst = reinterpret_cast<Word *>(to);
     const int count = num_bytes / (int)sizeof(Word);
-#pragma unroll 4
-    for (int n = lane; n < count; n += WARP_LANES) dst[n] = src[n];
+    int n = lane;
+    /* A read of host memory takes a microsecond or more, so each thread has several in flight. */
+    for (; n + 3 * WARP_LANES < count; n += 4 * WARP_LANES) {
+        const Word a = src[n], b = src[n + WARP_LANES], c = src[n + 2 * WARP_LANES], d = src[n + 3 * WARP_LANES];
+        dst[n] = a, dst[n + WARP_LANES] = b, dst[n + 2 * WARP_LANES] = c, dst[n + 3 * WARP_LANES] = d;
+    }
+    for (; n < count; n += WARP_LANES) dst[n] = src[n];
 }
 
 /* `from` and `to` are equally far from a multiple of the word's size, so one head of bytes aligns both. */
@@ -31,18 +36,21 @@ __device__ void copy_tile(const char *from, char *to, int num_bytes, int lane) {
 }
 
 /* The table has four rows of `count`: source offset, destination offset, length, and the number of tiles up to
- * the end of that fragment. `count` is at least 1, and a block is a whole number of warps. */
-extern "C" __global__ void copy_plan(const char *src, char *dst, const i64 *__restrict__ table, i64 count,
-                                     i64 tile_bytes) {
+ * the end of that fragment. It may hold many plans. This one is the fragments from `first` up to `stop`, of which
+ * there is at least one. A block is a whole number of warps. */
+extern "C" __global__ void copy_plan(const char *src, char *dst, const i64 *__restrict__ table, i64 count, i64 first,
+                                     i64 stop, i64 tile_bytes) {
     const i64 *src_offsets = table, *dst_offsets = table + count;
     const i64 *lengths = table + 2 * count, *tile_ends = table + 3 * count;
-    const i64 num_tiles = tile_ends[count - 1], num_warps = (i64)gridDim.x * blockDim.x / WARP_LANES;
+    const i64 first_tile = first ? tile_ends[first - 1] : 0, stop_tile = tile_ends[stop - 1];
+    const i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / WARP_LANES;
+    const i64 num_warps = (i64)gridDim.x * blockDim.x / WARP_LANES;
     const int lane = threadIdx.x % WARP_LANES;
 
-    i64 fragment = 0;
-    for (i64 tile = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / WARP_LANES; tile < num_tiles; tile += num_warps) {
+    i64 fragment = first;
+    for (i64 tile = first_tile + warp; tile < stop_tile; tile += num_warps) {
         /* The first fragment that ends after this tile. A warp's tiles only go up, so it is not an earlier one. */
-        for (i64 last = count - 1; fragment < last;) {
+        for (i64 last = stop - 1; fragment < last;) {
             const i64 middle = (fragment + last) / 2;
             if (tile_ends[middle] > tile) last = middle;
             else fragment = middle + 1;

@@ -12,7 +12,7 @@ _MPS_ENABLED = 133  # cudaDevAttrMpsEnabled, for which CuPy has no name
 
 
 def import_cuda() -> tuple[Any, Any]:
-    """CuPy, and NVIDIA's bindings for the one driver call that it lacks."""
+    """CuPy, and NVIDIA's bindings for the few driver calls that it lacks."""
     try:
         return import_module("cupy"), import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -28,6 +28,7 @@ class Gpu:
         self.index = integer(index, "gpu")
         self.cupy, self._driver = import_cuda()
         self.runtime = self.cupy.cuda.runtime
+        self._relaxed_mode = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         try:
             count = self.runtime.getDeviceCount()
         except RuntimeError as error:
@@ -45,10 +46,31 @@ class Gpu:
         previous = self.runtime.getDevice()
         self.use()
         try:
-            yield
+            with self.beside_capture():
+                yield
         finally:
             if previous != self.index:
                 self.runtime.setDevice(previous)
+
+    @contextmanager
+    def beside_capture(self) -> Iterator[None]:
+        """For calls that are no part of a graph. By default, a query or an allocation spoils any capture under way."""
+        _, mode = self._driver.cuThreadExchangeStreamCaptureMode(self._relaxed_mode)
+        try:
+            yield
+        finally:
+            if mode is not None:
+                self._driver.cuThreadExchangeStreamCaptureMode(mode)
+
+    def kernel(self, source: str, name: str) -> Any:
+        """Compiled and loaded now, since loading code may wait for every stream."""
+        kernel = self.cupy.RawKernel(source, name)
+        try:
+            with self.current():
+                kernel.compile()
+        except (RuntimeError, self.cupy.cuda.compiler.CompileException) as error:
+            raise Unavailable(f"CuPy could not load the kernel {name}, which needs NVRTC ({error})") from error
+        return kernel
 
     @property
     def may_use_mps(self) -> bool:
@@ -60,8 +82,16 @@ class Gpu:
 
     def allocation_at(self, address: int) -> range:
         """The addresses of the allocation that holds this one."""
-        with self.current():
-            status, base, num_bytes = self._driver.cuMemGetAddressRange(address)
-        if status != self._driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"cuMemGetAddressRange: {status.name}")
+        base, num_bytes = self._call("cuMemGetAddressRange", address)
         return range(int(base), int(base) + num_bytes)
+
+    def mapped_address(self, host_address: int) -> int:
+        """Where kernels find registered host memory."""
+        return int(self._call("cuMemHostGetDevicePointer", host_address, 0)[0])
+
+    def _call(self, name: str, *arguments: int) -> list[Any]:
+        with self.current():
+            status, *results = getattr(self._driver, name)(*arguments)
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{name}: {status.name}")
+        return list(results)

@@ -1,5 +1,8 @@
-"""GPU memory: a pool's own, and another process's through CUDA IPC."""
+"""Memory that kernels can reach: a pool's own, pinned host memory, and another process's through CUDA IPC."""
 
+import mmap
+import weakref
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from kvcache.errors import InvalidArgument, Unavailable
 
 _BLOCK_BYTES = 2 << 20  # cudaMalloc packs smaller allocations together, and a handle exposes the whole block
 _HANDLE_BYTES = 64
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped, for which CuPy has no names
 
 
 class CudaMemory:
@@ -31,6 +35,45 @@ class CudaMemory:
             raise Unavailable(f"GPU {gpu} could not allocate {num_bytes} bytes ({error})") from None
         self.address: int = allocation.ptr
         self.array: NDArray[np.uint8] = device.cupy.ndarray((num_bytes,), np.uint8, cuda.MemoryPointer(allocation, 0))
+
+
+class PinnedMemory:
+    """Zeroed, page-aligned host memory that kernels can read and write.
+
+    It is an ordinary mapping, locked in place, since torch's and CuPy's pinned pools round up to a power of two.
+    """
+
+    gpu = None
+
+    def __init__(self, device: Gpu, num_bytes: int) -> None:
+        num_bytes = integer(num_bytes, "num_bytes", low=1)
+        try:
+            mapping = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE)
+            for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):  # a fork would copy every pinned page
+                with suppress(OSError):
+                    mapping.madvise(advice)
+            self.array = np.frombuffer(mapping, np.uint8)
+            self.address: int = self.array.ctypes.data
+            with device.current():
+                device.runtime.hostRegister(self.address, num_bytes, _PORTABLE_AND_MAPPED)
+            weakref.finalize(self, _unpin, device, self.array).atexit = False
+            self.mapped_address = device.mapped_address(self.address)
+        except (OSError, OverflowError, RuntimeError) as error:
+            raise Unavailable(f"could not pin {num_bytes} bytes of host memory ({error})") from None
+
+
+def _unpin(device: Gpu, array: NDArray[np.uint8]) -> None:
+    """It has the array, so the memory is still mapped. Streams hold the `PinnedMemory` until their copies stop."""
+    with suppress(RuntimeError), device.current():
+        device.runtime.hostUnregister(array.ctypes.data)
+
+
+def kernel_address(memory: Memory) -> int:
+    if isinstance(memory, PinnedMemory):
+        return memory.mapped_address
+    if memory.gpu is None:  # one stray access would end every stream of the process
+        raise InvalidArgument("a GPU can reach only the host memory that CudaDevice.allocate_host gives")
+    return memory.address
 
 
 class Exported(NamedTuple):

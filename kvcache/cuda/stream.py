@@ -1,138 +1,192 @@
-"""A CUDA stream that executes copy plans, each with one launch of the kernel in `copy_plan.cu`."""
+"""A `kvcache.Stream` on CUDA."""
 
+import logging
 from collections import deque
-from importlib.resources import files
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from kvcache.checks import integer
+from kvcache.cuda.event import CudaEvent, recorded
 from kvcache.cuda.gpu import Gpu
+from kvcache.cuda.kernels import ENGINE_BYTES, Kernels, Launch
+from kvcache.cuda.staging import Staging, Table
 from kvcache.device import Memory
-from kvcache.errors import InvalidArgument, InvalidState, OperationFailed, Unavailable
-from kvcache.fence import Fence, PolledFence
+from kvcache.errors import InvalidArgument, InvalidState, OperationFailed
+from kvcache.fence import Fence
 from kvcache.geometry import Offsets
 from kvcache.plan import CopyPlan
 
-TILE_BYTES = 8192  # what a warp copies at a time
-_BLOCK_WARPS = 16
-_WARP_LANES = 32
+log = logging.getLogger("kvfence")
 
 # Only `close` shows that a stream's copies have stopped. Until then, dropping it must not free their buffers.
 _OPEN: set["CudaStream"] = set()
 
 
-def kernel_source() -> str:
-    return files("kvcache.cuda").joinpath("copy_plan.cu").read_text()
-
-
-class _CudaEvent(PolledFence):
-    """`event.done` is false while a query gives an error, so after a fault on the device this stays pending."""
-
-    __slots__ = ("_outcome", "event")
-
-    def __init__(self, event: Any, outcome: BaseException | None) -> None:
-        """`event` is None if it could not be recorded. CUDA would report such an event as done."""
-        super().__init__(lambda: event is not None and event.done)
-        self.event, self._outcome = event, outcome
-
-    def _settle(self, error: BaseException | None = None) -> None:
-        super()._settle(self._outcome)
-
-
 class CudaStream:
-    """The copies and events of a `kvcache.Stream`. It is not ordered with the default stream.
+    """One thread queues its work. It is not ordered with the default stream.
 
-    A copy runs on at most `max_blocks` thread blocks, which leaves the other multiprocessors to the model.
+    A copy runs on at most `max_blocks` thread blocks, which leaves the other multiprocessors to the model. Between
+    host and GPU, a plan whose fragments average `engine_bytes` or more goes to the copy engine instead.
+    Work that cannot be queued fails, once any part of it that was queued has stopped.
     """
 
-    def __init__(self, device: Gpu, max_blocks: int = 32) -> None:
+    def __init__(
+        self, device: Gpu, max_blocks: int = 32, engine_bytes: int = ENGINE_BYTES, urgent: bool = False
+    ) -> None:
         self._device, self._cuda = device, device.cupy.cuda
-        self._max_blocks = integer(max_blocks, "max_blocks", low=1)
-        self._kernel = device.cupy.RawKernel(kernel_source(), "copy_plan")
-        try:
-            with device.current():
-                self._kernel.compile()
-                self._stream = self._cuda.Stream(non_blocking=True)
-        except (RuntimeError, self._cuda.compiler.CompileException) as error:
-            raise Unavailable(f"CuPy could not load the copy kernel, which needs NVRTC ({error})") from error
-        self._in_use: list[object] = []  # by work queued since the last recorded event
-        self._in_flight: deque[tuple[Fence, list[object]]] = deque()
+        self._kernels = Kernels(device, max_blocks, engine_bytes)
+        self._staging = Staging(device)
+        with device.current():
+            self._stream = self._open(urgent)
+        self._serial = 0
+        self._kernel_error: BaseException | None = None
+        self._in_use: list[Table | Memory] = []  # by work that no recorded event covers yet
+        self._in_flight: deque[tuple[Fence, list[Table | Memory]]] = deque()
         _OPEN.add(self)
+
+    def launch(self, kernel: Callable[[], object]) -> Fence:
+        with self._queueing():
+            try:
+                kernel()
+            except Exception as error:
+                log.exception("a kernel on GPU %d failed", self._device.index)
+                self._kernel_error = self._kernel_error or error
+            return self._keep_until(self._record())
 
     def copy(self, plan: CopyPlan, src: Memory, dst: Memory) -> Fence:
         """Both memories must be mapped for this device. A plan that does not fit them fails, and moves no byte."""
-        self._check_open()
-        while self._in_flight and self._in_flight[0][0].stopped:
-            self._in_flight.popleft()
-        if not (_fits(plan.src, plan.length, src) and _fits(plan.dst, plan.length, dst)):
-            return self._record(InvalidArgument("a fragment of this plan is outside its memory"))
-        try:
-            if plan.length.any():
-                self._launch(plan, src, dst)
-        except (RuntimeError, MemoryError) as error:
-            return self._record(OperationFailed(f"the copy could not be launched: {error}"))
-        return self._record(None)
+        return self.copy_each([plan], src, dst)[0]
+
+    def copy_each(self, plans: Sequence[CopyPlan], src: Memory, dst: Memory) -> list[Fence]:
+        """The plans share one check and one upload, which leaves a launch and an event for each."""
+        if not plans:
+            return []
+        with self._queueing():
+            self._in_use += src, dst
+            try:
+                rows, launches = self._kernels.copies(plans, src, dst)
+                address = self._upload(rows).address
+            except (InvalidArgument, RuntimeError) as error:
+                if len(plans) > 1:  # each failure is its own
+                    return [self.copy(plan, src, dst) for plan in plans]
+                return [self._keep_until(self._record(_failure(error)))]
+            events = [self._record(_attempt(launch, address)) for launch in launches]
+            self._keep_until(events[-1])
+            return [*events]
+
+    def checksum(self, memory: Memory, offsets: Offsets, lengths: Offsets, out: list[int]) -> Fence:
+        """`out` gets the number when the fence is first seen to have succeeded."""
+        with self._queueing():
+            self._in_use.append(memory)
+            try:
+                rows, launch = self._kernels.checksum(memory, offsets, lengths)
+            except InvalidArgument as error:
+                return self._keep_until(self._record(error))
+            return self.reduce(rows, launch, out.append)
+
+    def reduce(self, rows: Sequence[Offsets], launch: Launch, on_result: Callable[[int], object]) -> Fence:
+        """Launch a kernel on a table of these rows, and bring back the table's first word, with no synchronization."""
+        with self._queueing():
+            try:
+                table = self._upload(rows)
+                launch(table.address)
+                self._move(table.host_address, table.address, table.words.itemsize)
+            except RuntimeError as error:
+                return self._keep_until(self._record(_failure(error)))
+            # The table is released only after this event has been seen to stop, so the word is still there.
+            return self._keep_until(self._record(on_success=lambda: on_result(int(table.words[0]))))
 
     def record(self) -> Fence:
-        self._check_open()
-        return self._record(None)
+        with self._device.current():
+            return self._record()
 
     def wait(self, event: Fence) -> None:
         self._check_open()
-        if not isinstance(event, _CudaEvent) or event.event is None:
-            raise InvalidArgument("a stream can wait only for an event recorded on its own device")
         with self._device.current():
-            self._stream.wait_event(event.event)
+            recorded(event).hold_back(self._stream)
 
     def synchronize(self) -> None:
         """Block until the work queued so far has finished. Any thread may call it."""
         try:
-            self._stream.synchronize()
+            with self._device.current():
+                for stream in self._all():
+                    stream.synchronize()
         except RuntimeError as error:
             raise OperationFailed(f"GPU {self._device.index} failed, and its copies may not have stopped") from error
 
     def close(self) -> None:
         """Finish the queued work, and let go of what it used."""
         self.synchronize()
+        self._retire()
         self._in_use.clear()
-        self._in_flight.clear()
+        self._staging.close()
         _OPEN.discard(self)
+
+    def _open(self, urgent: bool) -> Any:
+        return self._cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+
+    def _target(self) -> Any:
+        """The CuPy stream that takes new work."""
+        return self._stream
+
+    def _all(self) -> Sequence[Any]:
+        """The CuPy streams that may hold earlier work."""
+        return (self._stream,)
 
     def _check_open(self) -> None:
         if self not in _OPEN:
             raise InvalidState("this stream is closed")
 
-    def _launch(self, plan: CopyPlan, src: Memory, dst: Memory) -> None:
-        count, runtime = len(plan.length), self._device.runtime
-        table_bytes = 4 * count * 8
-        with self._device.current(), self._stream:
-            # An upload from pageable memory could block. Both buffers come from CuPy's pools, which hand them out
-            # again as soon as they are dropped, so they are held from before the upload until after the kernel.
-            staged, uploaded = self._cuda.alloc_pinned_memory(table_bytes), self._cuda.alloc(table_bytes)
-            self._in_use += staged, uploaded, src, dst
-            table = np.frombuffer(staged, np.int64, 4 * count).reshape(4, count)
-            table[0], table[1], table[2] = plan
-            np.cumsum(-(-table[2] // TILE_BYTES), out=table[3])
-            runtime.memcpyAsync(uploaded.ptr, staged.ptr, table_bytes, runtime.memcpyHostToDevice, self._stream.ptr)
-            num_blocks = min(-(-int(table[3, -1]) // _BLOCK_WARPS), self._max_blocks)
-            arguments = map(np.int64, (src.address, dst.address, uploaded.ptr, count, TILE_BYTES))
-            self._kernel((num_blocks,), (_BLOCK_WARPS * _WARP_LANES,), tuple(arguments))
+    @contextmanager
+    def _queueing(self) -> Iterator[None]:
+        self._check_open()
+        with self._device.current(), self._target():
+            self._retire()
+            yield
 
-    def _record(self, outcome: BaseException | None) -> Fence:
+    def _upload(self, rows: Sequence[Offsets]) -> Table:
+        table = self._staging.take(sum(map(len, rows)))
+        self._in_use.append(table)
+        np.concatenate(rows, out=table.words)
+        if len(table.words):
+            self._move(table.address, table.host_address, table.words.nbytes)
+        return table
+
+    def _move(self, dst: int, src: int, num_bytes: int) -> None:
+        runtime = self._device.runtime
+        runtime.memcpyAsync(dst, src, num_bytes, runtime.memcpyDefault, self._cuda.get_current_stream().ptr)
+
+    def _record(self, error: BaseException | None = None, on_success: Callable[[], object] | None = None) -> CudaEvent:
         try:
-            with self._device.current():
-                event = self._stream.record(self._cuda.Event(disable_timing=True))
+            marks = [stream.record(self._cuda.Event(disable_timing=True)) for stream in self._all()]
         except RuntimeError:
-            return _CudaEvent(None, outcome)  # the work may be running, and nothing will say when it stops
-        fence = _CudaEvent(event, outcome)
-        if self._in_use:
-            self._in_flight.append((fence, self._in_use))
+            marks = None  # the work may be running, and nothing will say when it stops
+        self._serial += 1
+        return CudaEvent(self._device, marks, self, self._serial, self._kernel_error or error, on_success)
+
+    def _keep_until(self, event: CudaEvent) -> Fence:
+        """Every call that queues work ends here, with its last event."""
+        if event.marks is not None and self._in_use:
+            self._in_flight.append((event, self._in_use))
             self._in_use = []
-        return fence
+        return event
+
+    def _retire(self) -> None:
+        while self._in_flight and self._in_flight[0][0].stopped:
+            for used in self._in_flight.popleft()[1]:
+                if isinstance(used, Table):
+                    used.release()
 
 
-def _fits(offsets: Offsets, lengths: Offsets, memory: Memory) -> bool:
-    if offsets.shape != lengths.shape:
-        return False
-    return bool(((offsets >= 0) & (lengths >= 0) & (lengths <= memory.array.nbytes - offsets)).all())
+def _attempt(launch: Launch, table: int) -> BaseException | None:
+    try:
+        launch(table)
+    except RuntimeError as error:
+        return _failure(error)
+    return None
+
+
+def _failure(error: Exception) -> Exception:
+    return error if isinstance(error, InvalidArgument) else OperationFailed(f"the work could not be launched: {error}")
