@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard native/*.[ch])
 
-.PHONY: repro test test-full lint clean
+.PHONY: repro test test-full test-gpu bench-gpu lint clean
 
 repro: $(VENV)/.core
 	$(BIN)/kvfence repro
@@ -14,6 +14,34 @@ test: $(VENV)/.dev
 
 test-full: $(VENV)/.dev
 	$(BIN)/pytest -m 'not (rdma or gpu)'
+
+# A PYTHON that has kvfence, its cuda extra, pytest and a CUDA build of torch is used as it is. For any other, they
+# are installed in GPU_VENV. For CUDA 12, pass CUDA_EXTRA=cuda12 and a TORCH that pip can find for it.
+GPU_VENV ?= build/gpu-venv
+CUDA_EXTRA ?= cuda
+TORCH ?= torch
+HAS_GPU_PACKAGES := import cupy, cuda.bindings.driver, hypothesis, pytest_timeout, stress.cli, torch, kvcache.native; \
+	kvcache.native.require(); exit(not torch.cuda.is_available())
+GPU_PYTHON = $$($(PYTHON) -c '$(HAS_GPU_PACKAGES)' 2>/dev/null && echo $(PYTHON) || echo $(GPU_VENV)/bin/python)
+
+# With the default of 8 hardware queues, a stream that a test holds back can share one with another stream.
+test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 32
+test-gpu: gpu-packages
+	$(GPU_PYTHON) -m pytest -m gpu $(shell grep -rl --include="test_*.py" -e mark.gpu -e tests.gpu.devices tests)
+	$(GPU_PYTHON) -m stress.cli repro --backend cuda --link cuda-ipc --runs 2
+
+bench-gpu: gpu-packages
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/load.py --device cuda
+
+.PHONY: gpu-packages
+gpu-packages:
+	@nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' || { echo 'This needs an NVIDIA GPU, and nvidia-smi finds none.' >&2; exit 2; }
+	@test $(GPU_PYTHON) = $(PYTHON) || $(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.gpu
+
+$(VENV)/.gpu: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(CUDA_EXTRA)]' '$(TORCH)' hypothesis pytest pytest-timeout
+	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available() and "this torch cannot use the GPU: pass TORCH=")'
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

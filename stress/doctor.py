@@ -26,7 +26,7 @@ def examine() -> list[Check]:
     probes: dict[str, Callable[[], str]] = {
         "sim back end": lambda: _scenario(Setting("sim")),
         "host back end": lambda: _scenario(Setting("host", "shm")),
-        "cuda back end": lambda: _scenario(Setting("cuda")),
+        "cuda back end": lambda: _scenario(Setting("cuda", "cuda-ipc")),
         "torch tensors": _tensors,
         "shm link": lambda: _transfer("shm"),
         "tcp link": lambda: _transfer("tcp"),

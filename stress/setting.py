@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from kvcache import InvalidArgument, Unavailable
+from kvcache import InvalidArgument
+from kvcache.cuda.gpu import Gpu
 from stress.backend import Backend
 from stress.choices import Choices
 from stress.mutants import variant
 from stress.sim.backend import SimBackend
 from transport import Network
+
+DEFAULT_LINKS = {"sim": "rdma", "host": "shm", "cuda": "cuda-ipc"}
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,15 @@ class Setting:
 
     def __post_init__(self) -> None:
         if self.backend == "cuda":
-            raise Unavailable("this version has no cuda back end; use sim or host")
+            Gpu(0)  # says what is missing
         if self.backend == "host" and self.link == "cuda-ipc":
             raise InvalidArgument("the cuda-ipc link needs pools on a GPU, and the host back end has none")
 
     def __str__(self) -> str:
         if self.backend == "sim":
             return f"simulated, with a link that behaves like {self.link}"
+        if self.backend == "cuda":
+            return f"real processes on a GPU, over {self.link}"
         return f"real processes and threads, over {self.link}"
 
     @property
@@ -41,9 +46,11 @@ class Setting:
         if self.backend == "sim":
             backend = SimBackend(Choices(seed), self.link in ("rdma", "tcp"), fault_rates)
         else:
+            from stress.cuda import CudaBackend
             from stress.real import HostBackend  # Linux only
 
             network = Network(links=[self.link], rdma_devices=self.rdma_devices)
-            backend = HostBackend(Choices(seed), network, mutant, fault_rates)
+            kind = CudaBackend if self.backend == "cuda" else HostBackend
+            backend = kind(Choices(seed), network, mutant, fault_rates)
         with variant(mutant), closing(backend):
             yield backend

@@ -1,16 +1,18 @@
 """A FAKE of the few CuPy and driver calls that kvfence makes. It tests our logic, and says nothing about a GPU.
 
-Device memory is host memory that another process can map, a stream is a thread, and the kernel is the real
-source compiled for the CPU. As in CUDA, work is asynchronous, an event never recorded is done, and touching
-memory that was freed is a fault that lasts for good.
+Device memory is host memory that another process can map, a stream is a thread, and the kernels are the real
+source compiled for the CPU. As in CUDA, work is asynchronous, an event never recorded is done, touching memory
+that was freed or never pinned is a fault that lasts for good, and a query or an allocation spoils a graph capture.
 """
 
 import ctypes
+import multiprocessing
 import subprocess
 import tempfile
 import threading
 import weakref
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -19,21 +21,23 @@ from unittest import mock
 
 import numpy as np
 
+from kvcache import CudaDevice
 from kvcache.host import HostMemory, HostStream
 from transport.errors import LinkError
 from transport.links.local import PeerMemory, describe
 
 Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_FOUND": 500})
+Mode = IntEnum("Mode", {"CU_STREAM_CAPTURE_MODE_GLOBAL": 0, "CU_STREAM_CAPTURE_MODE_RELAXED": 2})
+_NUM_POINTERS = {"copy_plan": 3, "checksum": 2, "delay": 1, "raise_flag": 1, "stand_in": 2}
+_FOR_GOOD = ExitStack()
 
 
 @cache
 def host_kernel():
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("kernel_on_host.cpp"), f"{folder}/kernel.so"
-        subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
-        kernel = ctypes.CDLL(library)
-    kernel.launch.argtypes, kernel.launch.restype = [ctypes.c_int64] * 7, None
-    return kernel
+        subprocess.run(["c++", "-std=c++17", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
+        return ctypes.CDLL(library)
 
 
 class _Allocation(np.ndarray):
@@ -42,6 +46,12 @@ class _Allocation(np.ndarray):
     @property
     def ptr(self):
         return self.ctypes.data
+
+
+class _Array(np.ndarray):
+    def __dlpack__(self, *, stream):
+        assert stream == -1
+        return super().__dlpack__()
 
 
 class FakeCuda:
@@ -54,7 +64,12 @@ class FakeCuda:
         self.imports = {}
         self._live = weakref.WeakValueDictionary()
         self._exportable = {}
-        self.current_stream = None
+        self._pinned = {}
+        self._thread = threading.local()
+        self.calls = Counter()
+        self.grids = []  # the blocks of each launch
+        self.spoiled = False  # a graph capture
+        self.null = self.current_stream = _Stream(self)
         runtime = self._calls(
             getDeviceCount=lambda: 2,
             getDevice=lambda: self.device,
@@ -63,27 +78,41 @@ class FakeCuda:
             deviceSynchronize=lambda: None,
             memset=ctypes.memset,
             memcpyAsync=self._memcpy,
+            memsetAsync=self._memset,
+            hostRegister=lambda address, num_bytes, flags: self._pinned.update(
+                {address: self._track(_at(address, num_bytes))}
+            ),
+            hostUnregister=self._pinned.pop,
             ipcGetMemHandle=self._export,
             ipcOpenMemHandle=self._import,
             ipcCloseMemHandle=self.imports.pop,
         )
-        runtime.memcpyHostToDevice = 1
+        runtime.memcpyDefault = 4
         cuda = self._calls(
             Memory=self._malloc,
-            alloc=self.unexportable,
-            alloc_pinned_memory=self.unexportable,
+            get_current_stream=lambda: self.current_stream,
             UnownedMemory=lambda ptr, size, owner, device: _at(ptr, size),
             MemoryPointer=lambda memory, offset: SimpleNamespace(memory=memory, offset=offset),
-            Stream=lambda non_blocking: _Stream(self),
+            Stream=lambda non_blocking, priority=0: _Stream(self),
             Event=lambda disable_timing: _Event(self),
         )
+        cuda.Stream.null = self.null
+        cuda.Stream.from_external = lambda handle: self.streams[handle.__cuda_stream__()[1]]
         cuda.runtime, cuda.compiler = runtime, SimpleNamespace(CompileException=SyntaxError)
         self._cupy = SimpleNamespace(
             cuda=cuda,
-            ndarray=lambda shape, dtype, pointer: np.frombuffer(pointer.memory.data, dtype, *shape, pointer.offset),
-            RawKernel=lambda code, name: _Kernel(self),
+            ndarray=lambda shape, dtype, pointer: np.frombuffer(
+                pointer.memory.data, dtype, *shape, pointer.offset
+            ).view(_Array),
+            RawKernel=lambda code, name: _Kernel(self, name),
         )
-        self._driver = SimpleNamespace(CUresult=Status, cuMemGetAddressRange=self._range)
+        self._driver = SimpleNamespace(
+            CUresult=Status,
+            CUstreamCaptureMode=Mode,
+            cuMemGetAddressRange=self._range,
+            cuMemHostGetDevicePointer=lambda address, flags: (Status.CUDA_SUCCESS, address),
+            cuThreadExchangeStreamCaptureMode=self._exchange_mode,
+        )
 
     @contextmanager
     def installed(self):
@@ -106,6 +135,9 @@ class FakeCuda:
         return self._track(np.full(num_bytes, 0xAA, np.uint8))
 
     def check(self, call):
+        self.calls[call] += 1
+        if call in ("query", "Memory", "hostRegister") and any(stream.capturing for stream in self.streams):
+            self.spoiled |= getattr(self._thread, "mode", 0) != Mode.CU_STREAM_CAPTURE_MODE_RELAXED
         if call in self.failing:
             raise RuntimeError(f"fake error from {call}")
 
@@ -123,6 +155,10 @@ class FakeCuda:
             return lambda *args, **kwargs: self.check(name) or call(*args, **kwargs)
 
         return SimpleNamespace(**{name: checked(name, call) for name, call in calls.items()})
+
+    def _exchange_mode(self, mode):
+        previous, self._thread.mode = getattr(self._thread, "mode", Mode(0)), mode
+        return Status.CUDA_SUCCESS, previous
 
     def _track(self, array):
         allocation = array.view(_Allocation)
@@ -157,6 +193,9 @@ class FakeCuda:
         self.imports[allocation.ptr] = allocation
         return allocation.ptr
 
+    def _memset(self, address, value, num_bytes, stream):
+        self.queue(self.streams[stream], (address,), lambda: ctypes.memset(address, value, num_bytes))
+
     def _memcpy(self, dst, src, num_bytes, kind, stream):
         self.queue(self.streams[stream], (dst, src), lambda: ctypes.memmove(dst, src, num_bytes))
 
@@ -171,6 +210,7 @@ class _Event:
 
     @property
     def done(self):
+        self._fake.check("query")
         return not self._fake.faulted and (self.fence is None or self.fence.stopped)
 
 
@@ -178,32 +218,42 @@ class _Stream:
     def __init__(self, fake):
         self._fake, self._device = fake, fake.device
         self.worker, self.ptr = HostStream("fake-cuda"), len(fake.streams)
+        self.capturing = False
+        self._outer = []
         fake.streams.append(self)
 
     def __enter__(self):
         assert self._fake.device == self._device
+        self._outer.append(self._fake.current_stream)
         self._fake.current_stream = self
 
     def __exit__(self, *exc_info):
-        self._fake.current_stream = None
+        self._fake.current_stream = self._outer.pop()
+
+    def is_capturing(self):
+        return self.capturing
 
     def record(self, event):
         self._fake.check("record")
+        self._fake.spoiled |= self.capturing
         event.fence = self.worker.record()
         return event
 
     def wait_event(self, event):
+        self._fake.check("wait_event")
+        self._fake.spoiled |= self.capturing
         self.worker.wait(event.fence)
 
     def synchronize(self):
+        self._fake.check("synchronize")
         self.worker.record().wait()
         if self._fake.faulted:
             raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
 
 class _Kernel:
-    def __init__(self, fake):
-        self._fake = fake
+    def __init__(self, fake, name):
+        self._fake, self._name = fake, name
 
     def compile(self):
         self._fake.check("compile")
@@ -211,5 +261,16 @@ class _Kernel:
 
     def __call__(self, grid, block, arguments):
         self._fake.check("launch")
-        values = [int(argument) for argument in arguments]
-        self._fake.queue(self._fake.current_stream, values[:3], lambda: host_kernel().launch(*grid, *block, *values))
+        self._fake.grids.append(grid[0])
+        values = [each.ctypes.data if isinstance(each, np.ndarray) else int(each) for each in arguments]
+        pointers = [value for value in values[: _NUM_POINTERS[self._name]] if value]
+        launch = getattr(host_kernel(), f"launch_{self._name}")
+        words = (ctypes.c_int64 * (2 + len(values)))(*grid, *block, *values)
+        self._fake.queue(self._fake.current_stream, pointers, lambda: launch(words))
+
+
+def device_in_child():
+    """A `CudaDevice` on the fake. A child process, which has none yet, keeps one for the rest of its life."""
+    if multiprocessing.parent_process() is not None:
+        _FOR_GOOD.enter_context(FakeCuda().installed())
+    return CudaDevice()

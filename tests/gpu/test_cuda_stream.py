@@ -101,7 +101,7 @@ def test_a_fault_on_the_device_leaves_the_fence_pending(faked):
     assert fence.pending
 
 
-@pytest.mark.parametrize("call", ["alloc", "memcpyAsync", "launch"])
+@pytest.mark.parametrize("call", ["memcpyAsync", "launch"])
 def test_a_copy_that_cannot_start_fails_alone(faked, call):
     faked.fake.failing = {call}
     fence = faked.copy(plan_of((0, 90_000, 100)))

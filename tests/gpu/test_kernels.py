@@ -1,4 +1,4 @@
-"""The copy kernel, with no GPU: NVRTC compiles it, and a C++ compiler runs its arithmetic."""
+"""The kernels, with no GPU: NVRTC compiles them, and a C++ compiler runs their arithmetic."""
 
 import ctypes
 import sys
@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvcache.cuda.stream import TILE_BYTES, kernel_source
+from kvcache.cuda.kernels import TILE_BYTES, kernel_source
+from kvcache.native import checksum
+from stress import cuda_kernels
 from tests.gpu.fake_cuda import host_kernel
 from tests.gpu.rig import Rig
-from tests.transport.pairs import plan_of
+from tests.transport.pairs import PATIENCE_S, pattern, plan_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC and the fake's memory need Linux")
 POOL_BYTES = 1 << 20
@@ -31,7 +33,7 @@ def compile_with_nvrtc(source, architecture):
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw.rstrip(b"\0")
 
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"copy_plan.cu", 0, None, None) == 0
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None) == 0
     try:
         nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"-arch={architecture}".encode()))
         return get("ProgramLog").decode(), get("PTX").decode(), get("CUBIN")
@@ -40,11 +42,19 @@ def compile_with_nvrtc(source, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_it_compiles_without_warnings_to_16_byte_accesses(architecture):
-    log, ptx, cubin = compile_with_nvrtc(kernel_source(), architecture)
+@pytest.mark.parametrize(
+    ("source", "names", "wide"),
+    [
+        pytest.param(kernel_source("copy_plan"), ["copy_plan"], ["ld.global", "st.global"], id="copy_plan"),
+        pytest.param(kernel_source("checksum"), ["checksum"], ["ld.global"], id="checksum"),
+        pytest.param(cuda_kernels.testbed_source(), ["delay", "raise_flag", "stand_in"], [], id="testbed"),
+    ],
+)
+def test_they_compile_without_warnings_to_16_byte_accesses(source, names, wide, architecture):
+    log, ptx, cubin = compile_with_nvrtc(source, architecture)
     assert log == ""
-    assert cubin.startswith(b"\x7fELF") and ".entry copy_plan(" in ptx
-    for access in ("ld.global", "st.global"):
+    assert cubin.startswith(b"\x7fELF") and all(f".entry {name}(" in ptx for name in names)
+    for access in wide:
         assert any(access in line and (".v4." in line or ".v2.b64" in line) for line in ptx.splitlines())
 
 
@@ -85,3 +95,28 @@ def test_any_plan_is_copied_exactly_once_with_aligned_accesses(fragments, max_bl
 )
 def test_it_uses_the_widest_access_that_both_addresses_allow(fragment, stores):
     assert copy_and_count(plan_of(fragment), max_blocks=2) == stores
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig.fake_gpu(POOL_BYTES) as rig:
+        yield rig
+
+
+def assert_sums(rig, fragments):
+    offsets, lengths = np.array(fragments, np.int64).reshape(-1, 2).T
+    misaligned, found = ctypes.c_int64.in_dll(host_kernel(), "misaligned"), []
+    misaligned.value = 0
+    assert rig.stream.checksum(rig.src, offsets, lengths, found).wait(PATIENCE_S)
+    assert found == [checksum(pattern(POOL_BYTES), offsets, lengths)] and misaligned.value == 0
+
+
+@settings(deadline=None, max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, 5000), lengths | st.integers(1020, 1030)), max_size=40))
+def test_any_fragments_get_the_hosts_checksum_with_aligned_accesses(rig, fragments):
+    assert_sums(rig, fragments)
+
+
+def test_a_checksum_larger_than_the_grid_gives_each_thread_a_longer_span(rig):
+    assert_sums(rig, [(n, POOL_BYTES - 2 * n) for n in range(40)])
+    assert 1 < rig.fake.grids[-1] <= 32
