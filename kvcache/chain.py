@@ -172,15 +172,18 @@ class Chain:
 
     def _end_use(self) -> None:
         self._in_use = False
-        self._keep(max([self.num_published, *(commit.num_touched for commit in self._commits)]))
         self._settle()
 
     def _settle(self) -> None:
-        if not (self._in_use or self._commits):
-            self._keep(self.num_published)
-            if not self._storing:
-                self._allocator.index.unpin(self.pin)
-                self._allocator.lingering.pop(self, None)
+        if self._in_use:
+            return
+        if self._commits:
+            self._keep(max(self.num_published, *(commit.num_touched for commit in self._commits)))
+            return
+        self._keep(self.num_published)
+        if not self._storing:
+            self._allocator.index.unpin(self.pin)
+            self._allocator.lingering.pop(self, None)
 
     def _keep(self, num_pages: int) -> None:
         if num_pages < self.num_pages:
