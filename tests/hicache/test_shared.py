@@ -190,6 +190,12 @@ def test_no_client_is_started_until_a_master_answers(mooncake, clock):
     assert (mooncake.num_starts, mooncake.num_closes) == (1, 1)
 
 
+def test_a_read_that_moved_nothing_does_not_serve_what_its_buffer_held(user, mooncake):
+    user.store.salt(key(0), create=True)
+    mooncake.batch_get_into = lambda keys, addresses, sizes: sizes
+    assert user.store.salt(key(0), create=False) is None
+
+
 def test_a_damaged_salt_is_replaced(user, mooncake):
     salt = user.store.salt(key(0), create=True)
     mooncake.alter(key(0))
