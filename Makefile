@@ -4,16 +4,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard native/*.[ch])
 
-.PHONY: repro test test-full test-gpu bench-gpu lint clean
+.PHONY: repro test test-full test-rdma test-gpu bench-gpu lint clean
 
 repro: $(VENV)/.core
 	$(BIN)/kvfence repro
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(ARGS)
 
 test-full: $(VENV)/.dev
-	$(BIN)/pytest -m 'not (rdma or gpu)'
+	$(BIN)/pytest -m 'not (rdma or gpu)' $(ARGS)
+
+test-rdma: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" scripts/test-rdma $(ARGS)
 
 # A PYTHON that has kvfence, its cuda extra, pytest and a CUDA build of torch is used as it is. For any other, they
 # are installed in GPU_VENV. For CUDA 12, pass CUDA_EXTRA=cuda12 and a TORCH that pip can find for it.

@@ -9,7 +9,19 @@ from typing import Literal, Self
 from hicache.lower import Lower
 from hicache.prefetch import Prefetcher, StorePrefetch
 from hicache.store import Store
-from kvcache import Fence, InvalidArgument, InvalidState, InvalidType, Ledger, Pool, Route, Stats, all_of
+from kvcache import (
+    CopyPlan,
+    Fence,
+    InvalidArgument,
+    InvalidState,
+    InvalidType,
+    Ledger,
+    Pool,
+    Route,
+    Stats,
+    Stream,
+    all_of,
+)
 from kvcache.allocator import Allocator
 from kvcache.chain import Chain
 from kvcache.checks import integer
@@ -95,8 +107,7 @@ class HostTier:
         source = Chain(self._allocator, key, node, stop, stop)
         source.close(stopped)
         plans = self._up.plans_by_plane(source.pages[start:], pages)
-        stream, src, dst = self._pool.device.load, self._pool.memory, self._device_pool.memory
-        events = [_queued(stream.copy, plan, src, dst) for plan in plans]
+        events = _queued(self._pool.device.load, plans, self._pool, self._device_pool)
         loaded, counters, queued_at = all_of(events), self._counters, self._watcher.clock()
 
         def end() -> None:
@@ -195,7 +206,7 @@ class HostTier:
         self._device_ledger.hold(pages[start:], until=(stopped := Fence()))
         chain = Chain(self._allocator, key, node, start, len(pages), self._spill)
         plan = self._down.plan(pages[start:], chain.pages[start:])
-        copied = _queued(self._pool.device.write_back.copy, plan, self._device_pool.memory, self._pool.memory)
+        (copied,) = _queued(self._pool.device.write_back, [plan], self._device_pool, self._pool)
         chain.commit_copy(len(pages), copied)
 
         def end() -> None:
@@ -219,8 +230,8 @@ class HostTier:
         return key.page_names(json.dumps([self._owner, self._weights_version]), num_pages)
 
 
-def _queued(copy: Callable[..., Fence], *arguments: object) -> Fence:
+def _queued(stream: Stream, plans: list[CopyPlan], src: Pool, dst: Pool) -> list[Fence]:
     try:
-        return copy(*arguments)
+        return stream.copy_each(plans, src.memory, dst.memory)
     except InvalidState as closed:  # any call may notice a commit, even after the device has been closed
-        return stopped_fence(closed)
+        return [stopped_fence(closed) for _ in plans]

@@ -19,7 +19,7 @@ from stress.doctor import examine
 from stress.mutants import FENCED, MUTANTS
 from stress.repro import DEFAULT_RUNS, reproduce
 from stress.scenarios import REPORTED, SCENARIOS
-from stress.setting import Setting
+from stress.setting import DEFAULT_LINKS, Setting
 from stress.traces import TraceError, read_trace
 
 DEFAULT_REQUESTS = 1000
@@ -45,9 +45,19 @@ class LinkName(StrEnum):
     CUDA_IPC = "cuda-ipc"
 
 
-BackendOption = Annotated[BackendName, typer.Option(help="sim is deterministic; host uses real processes.")]
-LinkOption = Annotated[LinkName | None, typer.Option(help="By default rdma (simulated) on sim, and shm on host.")]
+BackendOption = Annotated[BackendName, typer.Option(help="sim is deterministic; the others use real processes.")]
+LinkOption = Annotated[LinkName | None, typer.Option(help="By default shm on host, cuda-ipc on cuda, rdma on sim.")]
 DevicesOption = Annotated[list[str] | None, typer.Option("--rdma-device", help="Use only this NIC. May be repeated.")]
+_MACHINES = "Two machines"
+HostOption = Annotated[
+    str | None, typer.Option(help="This machine's IP address. It runs decode.", rich_help_panel=_MACHINES)
+]
+PrefillHostOption = Annotated[
+    str | None, typer.Option(help="The other machine's IP address.", rich_help_panel=_MACHINES)
+]
+PrefillPythonOption = Annotated[
+    str | None, typer.Option(help="How to run Python there: 'ssh NAME PATH/python'.", rich_help_panel=_MACHINES)
+]
 SeedOption = Annotated[int, typer.Option(min=0, help="On sim, the same seed gives the same result.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -60,6 +70,9 @@ def repro(
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
     rdma_devices: DevicesOption = None,
+    host: HostOption = None,
+    prefill_host: PrefillHostOption = None,
+    prefill_python: PrefillPythonOption = None,
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
@@ -67,7 +80,7 @@ def repro(
     if scenarios and everything:
         raise InvalidArgument("name scenarios or pass --all, not both")
     names = [_known(name, SCENARIOS, "scenario") for name in (SCENARIOS if everything else scenarios or REPORTED)]
-    setting, results = _setting(backend, link, rdma_devices), {}
+    setting, results = _setting(backend, link, rdma_devices, host, prefill_host, prefill_python), {}
     for name in dict.fromkeys(names):
         results[name] = reproduce(name, setting, seed, runs or DEFAULT_RUNS[backend])
         if not as_json:
@@ -91,6 +104,9 @@ def stress(
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
     rdma_devices: DevicesOption = None,
+    host: HostOption = None,
+    prefill_host: PrefillHostOption = None,
+    prefill_python: PrefillPythonOption = None,
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
@@ -99,7 +115,7 @@ def stress(
     chosen = {_known(tier.strip(), ("host", "disk", "none"), "tier") for tier in tiers.split(",")}
     if chosen not in ({"none"}, {"host"}, {"host", "disk"}):
         raise InvalidArgument("--tiers is none, host, or host,disk: pages reach the disk through host memory")
-    setting = _setting(backend, link, rdma_devices)
+    setting = _setting(backend, link, rdma_devices, host, prefill_host, prefill_python)
     workload = read_trace(trace, requests) if trace else coding_agents(requests or DEFAULT_REQUESTS, seed)
     errors = _console(stderr=True)
     with (
@@ -160,9 +176,11 @@ def _known(name: str, known: Any, kind: str) -> str:
     return name
 
 
-def _setting(backend: BackendName, link: LinkName | None, rdma_devices: list[str] | None) -> Setting:
-    default = LinkName.RDMA if backend is BackendName.SIM else LinkName.SHM
-    return Setting(backend.value, (link or default).value, tuple(rdma_devices) if rdma_devices else None)
+def _setting(
+    backend: BackendName, link: LinkName | None, rdma_devices: list[str] | None, *machines: str | None
+) -> Setting:
+    name = DEFAULT_LINKS[backend] if link is None else link.value
+    return Setting(backend.value, name, tuple(rdma_devices) if rdma_devices else None, *machines)
 
 
 def main() -> None:

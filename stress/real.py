@@ -4,20 +4,26 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from multiprocessing.connection import wait
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
-from kvcache import Fence, HostDevice
+from kvcache import CudaDevice, Device, Fence, HostDevice, Memory
 from kvcache.host import HostMemory
+from kvcache.timers import Timers
 from stress.assemble import make_engine, make_model
 from stress.backend import Hook, Listener, Spec
+from stress.child import STEP_WAIT_S, Child, Launch
 from stress.choices import Choices, Faults
+from stress.cuda_kernels import Gate
 from stress.engine import DecodeEngine, Report
 from stress.model import Model
 from stress.outcome import Findings
-from stress.processes import STEP_WAIT_S, HostServer
+from stress.processes import HostServer
+from stress.remote import Remote, RemoteChild
 from transport import Network
-from transport.timers import Timers
 
 _PATIENCE_S = 120.0
 
@@ -29,17 +35,24 @@ class HostBackend:
         self, choices: Choices, network: Network, mutant: str, fault_rates: Mapping[str, float] | None = None
     ) -> None:
         assert network.links is not None
-        link = network.open_link(network.links[0], HostMemory(1))  # a missing link is an error here, not in a child
+        link = network.open_link(network.links[0], self._small_pool())  # a missing link fails here, not in a child
         self.revocable = link.revocable
         link.close()
         self.network, self.mutant = network, mutant
         self.faults = Faults(choices, fault_rates or {})
+        self.remote: Remote | None = None  # where the prefill workers run
         self.servers: list[HostServer] = []
         self._choices = choices
         self._engines: list[DecodeEngine] = []
         self._hook: Hook = lambda server, name: None
         self._timers = Timers(time.monotonic)
         self._resources = ExitStack()
+        self.folder = Path(self._resources.enter_context(TemporaryDirectory(prefix="kvfence-")))  # for disk tiers
+
+    @staticmethod
+    def make_device() -> HostDevice | CudaDevice:
+        """Each child calls it too."""
+        return HostDevice()
 
     def choose(self, num_options: int) -> int:
         return self._choices.choose(num_options)
@@ -50,24 +63,28 @@ class HostBackend:
             if report.kind == "hits":  # it has just begun to compute and send
                 self._hook(server, report.name)
 
-        self.servers.append(server := HostServer(self, spec, listen))
+        remote = self.remote if spec.role == "prefill" else None
+        network = replace(self.network, host=remote.host) if remote else self.network
+        launch = Launch(spec, self.make_device, network, self.mutant, self.choose(1 << 16), self.faults.rates)
+        child = RemoteChild(launch, remote) if remote else Child(launch, self.folder / spec.name)
+        self.servers.append(server := HostServer(self, spec, child, listen))
         return server
 
     def decode_engine(self, spec: Spec, listener: Listener) -> DecodeEngine:
-        engine = make_engine(spec, self._resources.enter_context(HostDevice()), self.network, listener)
+        engine = make_engine(spec, self.model(spec), self.network, listener)
         assert isinstance(engine, DecodeEngine)
         self._resources.enter_context(engine.worker)
         self._engines.append(engine)
         return engine
 
     def model(self, spec: Spec) -> Model:
-        return make_model(spec, self._resources.enter_context(HostDevice()))
+        return make_model(spec, self._own_device())
 
     def hold_back_loads(self, model: Model) -> Callable[[], object]:
         """The load stream waits at a gate until the compute stream waits for it, or has finished without."""
         assert model.cache.pool is not None
-        device, gate = model.cache.pool.device, threading.Event()
-        stream_wait = device.compute.wait
+        device = model.cache.pool.device
+        gate, stream_wait = self._gate(device), device.compute.wait
 
         def open_and_wait(event: Fence) -> None:
             device.compute.launch(gate.set)
@@ -109,3 +126,13 @@ class HostBackend:
         for server in list(self.servers):
             server.crash()
         self._resources.close()
+
+    def _own_device(self) -> Device:
+        self._resources.callback((device := self.make_device()).close)
+        return device
+
+    def _small_pool(self) -> Memory:
+        return HostMemory(1)
+
+    def _gate(self, device: Device) -> threading.Event | Gate:
+        return threading.Event()

@@ -7,7 +7,7 @@ from stress.outcome import Findings
 from stress.scenarios import SCENARIOS
 from stress.setting import Setting
 
-DEFAULT_RUNS = {"sim": 40, "host": 3}
+DEFAULT_RUNS = {"sim": 40, "host": 3, "cuda": 2}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Which back end and link a run uses."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcache import InvalidArgument
 from kvcache.cuda.gpu import Gpu
@@ -22,8 +23,17 @@ class Setting:
     backend: str = "sim"
     link: str = "rdma"
     rdma_devices: tuple[str, ...] | None = None
+    host: str | None = None  # with the next two, this machine runs decode and another runs prefill
+    prefill_host: str | None = None
+    prefill_python: str | None = None
 
     def __post_init__(self) -> None:
+        given = [option is not None for option in (self.host, self.prefill_host, self.prefill_python)]
+        if any(given) and not (all(given) and self.backend != "sim" and self.link in ("rdma", "tcp")):
+            raise InvalidArgument(
+                "two machines need --host, --prefill-host and --prefill-python, --backend host or cuda, "
+                "and --link rdma or tcp"
+            )
         if self.backend == "cuda":
             Gpu(0)  # says what is missing
         if self.backend == "host" and self.link == "cuda-ipc":
@@ -32,9 +42,8 @@ class Setting:
     def __str__(self) -> str:
         if self.backend == "sim":
             return f"simulated, with a link that behaves like {self.link}"
-        if self.backend == "cuda":
-            return f"real processes on a GPU, over {self.link}"
-        return f"real processes and threads, over {self.link}"
+        where = ("a GPU" if self.backend == "cuda" else "the host") + (" of two machines" if self.host else "")
+        return f"real processes on {where}, over {self.link}"
 
     @property
     def checks_order(self) -> bool:
@@ -48,9 +57,14 @@ class Setting:
         else:
             from stress.cuda import CudaBackend
             from stress.real import HostBackend  # Linux only
+            from stress.remote import Remote
 
             network = Network(links=[self.link], rdma_devices=self.rdma_devices)
+            if self.host is not None:
+                network = replace(network, host=self.host, secret=secrets.token_hex(32))
             kind = CudaBackend if self.backend == "cuda" else HostBackend
-            backend = kind(Choices(seed), network, mutant, fault_rates)
+            backend = real = kind(Choices(seed), network, mutant, fault_rates)
+            if self.prefill_python is not None and self.prefill_host is not None:
+                real.remote = Remote(self.prefill_python, self.prefill_host)
         with variant(mutant), closing(backend):
             yield backend

@@ -1,0 +1,116 @@
+"""An engine in a child process, which takes orders from a pipe and reports through it."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from hicache import DiskTier
+from kvcache import Device, Fence, KVFenceError
+from stress.assemble import make_engine, make_model
+from stress.backend import Spec
+from stress.choices import Choices, Faults
+from stress.engine import PrefillEngine
+from stress.faulty import FaultyStore, LossyNetwork
+from stress.model import PAGE_BYTES
+from stress.mutants import variant
+from transport import Network
+from transport.delivery import Delivery
+
+STEP_WAIT_S = 0.001
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["stress.cli", "stress.real", "transport.links.shm", "transport.links.tcp"])
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: Spec
+    make_device: Callable[[], Device]
+    network: Network
+    mutant: str
+    seed: int
+    fault_rates: dict[str, float]
+
+
+class Child:
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        """`folder` is for its disk tier."""
+        self.pipe, theirs = _CONTEXT.Pipe()
+        self._outbox = ThreadPoolExecutor(1)  # a frozen child reads nothing, which must not block the parent
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, launch, folder), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def send(self, order: tuple[Any, ...]) -> None:
+        if order[0] == "signal" and self._process.pid is not None:
+            os.kill(self._process.pid, order[1])
+        else:
+            self._outbox.submit(self.pipe.send, order)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._outbox.shutdown()
+        self.pipe.close()
+
+
+def _gate_second_write(pipe: "Connection[Any, Any]") -> Any:
+    """Stall the whole scheduler with one write landed and the next about to be posted."""
+    post = Delivery._post
+    fences: list[Fence] = []
+
+    def gated_post(delivery: Delivery, start: Callable[[], Fence]) -> None:
+        def gated_start() -> Fence:
+            if len(fences) == 1:
+                fences[0].wait()
+                pipe.send(("stalled", True))
+                while pipe.recv() != ("resume",):
+                    pass
+            fences.append(start())
+            if len(fences) == 2:
+                fences[1].wait()
+                pipe.send(("resumed", fences[1].succeeded))
+            return fences[-1]
+
+        post(delivery, gated_start)
+
+    return mock.patch.object(Delivery, "_post", gated_post)
+
+
+def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    spec, faults = launch.spec, Faults(Choices(launch.seed), launch.fault_rates)
+    told = faults.counts.copy()
+    with ExitStack() as stack, suppress(EOFError, ConnectionError):  # the parent has gone
+        stack.enter_context(variant(launch.mutant))
+        if spec.gated:
+            stack.enter_context(_gate_second_write(pipe))
+        disk = FaultyStore(DiskTier(folder, spec.num_disk_pages * PAGE_BYTES), faults) if spec.num_disk_pages else None
+        try:
+            model = make_model(spec, launch.make_device(), disk)
+            engine = make_engine(spec, model, LossyNetwork(launch.network, faults), lambda r: pipe.send(("report", r)))
+        except KVFenceError as error:
+            pipe.send(("cannot start", str(error)))
+            return
+        pipe.send(("address", engine.address if isinstance(engine, PrefillEngine) else ""))
+        while True:
+            engine.step(STEP_WAIT_S)
+            while pipe.poll():
+                match pipe.recv():
+                    case "submit", job, prefill:
+                        engine.submit(job, prefill)
+                    case "cancel", name:
+                        engine.cancel(name)
+                    case ("count leaks",):
+                        pipe.send(("leaked", engine.model.num_leaked()))
+            if (fired := faults.counts.copy()) != told:  # a copy, since I/O threads count too
+                pipe.send(("faults", fired - told))
+                told = fired
