@@ -11,7 +11,7 @@ from kvcache import InvalidArgument, Pool
 from kvcache.checks import integers
 from kvcache.geometry import Offsets
 from kvcache.ledger import Pages
-from kvcache.native import checksum, require
+from kvcache.native import checksums, require
 
 Checksums = NDArray[np.uint32]
 
@@ -21,8 +21,7 @@ def page_checksums(keys: Sequence[bytes], memory: NDArray[np.uint8], offsets: Of
 
     Covering the key makes a whole page that lies under another key fail too.
     """
-    length = np.array([page_bytes])
-    crcs = [checksum(memory, offset, length) for offset in offsets[:, None]]
+    crcs = checksums(memory, offsets, np.full(len(offsets), page_bytes)).tolist()
     return np.array([zlib.crc32(key, crc) for key, crc in zip(keys, crcs, strict=True)], np.uint32)
 
 

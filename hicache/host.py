@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 from hicache.lower import Lower
@@ -67,7 +67,7 @@ class HostTier:
             raise InvalidArgument("stored pages outlive the process, so the cache needs the model's name as model=")
         geometry = replace(pool.geometry, num_pages=self.num_pages, page_first=True)
         self._pool = Pool(geometry, pool.device.allocate_host(geometry), pool.device)
-        self._owner = json.dumps({"model": model, "page_size": geometry.page_size, "layout": asdict(geometry.layout)})
+        self._owner = f"model {json.dumps(model)} in pages of {geometry.page_size} tokens, {geometry.layout.describe()}"
         with ExitStack() as opened:
             for store in self._stores:
                 store.open(self._pool, self._owner)

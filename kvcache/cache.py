@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -269,7 +269,7 @@ class KVCache:
 
     def _set_weights(self, version: str) -> None:
         self.weights_version = text(version, "weights_version")
-        self._scope = json.dumps([self.model, version, asdict(self.layout.whole) if self.layout else None])
+        self._scope = json.dumps([self.model, version, self.layout.whole.describe() if self.layout else None])
 
     def _notice(self) -> None:
         if self.auto_poll:

@@ -148,6 +148,17 @@ class Layout:
         """The layout of all ranks together."""
         return self.part_of[0] if self.part_of else self
 
+    def describe(self) -> str:
+        """What a page holds, exactly. Stored pages are named with it, so its wording must not change."""
+        parts = [
+            f"{c.name!r} heads {c.first_head}-{c.heads[-1]} x {c.head_dim} {c.dtype}"
+            + ("" if c.layers is None or len(c.layers) == self.num_layers else f" in layers {list(c.layers)}")
+            for c in self.components
+        ]
+        own = f"{self.num_layers} layers of {', '.join(parts)}"
+        whole = self.whole.describe() if self.part_of else own
+        return own if own == whole else f"{own}, out of {whole}"
+
     @property
     def part(self) -> Shard:
         return self.part_of[1] if self.part_of else Shard()

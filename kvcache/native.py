@@ -26,6 +26,7 @@ _SIGNATURES = {
     "kvf_measure": (_SIZE, *_FRAGMENTS),
     "kvf_copy": (_POINTER, _SIZE, _POINTER, _POINTER, _SIZE, *_FRAGMENTS),
     "kvf_crc32c": (_POINTER, _SIZE, *_FRAGMENTS),
+    "kvf_crc32c_each": (_POINTER, _SIZE, *_FRAGMENTS, _POINTER),
     "kvf_send": (_FD, _POINTER, _SIZE, _POINTER, _SIZE, *_FRAGMENTS),
     "kvf_receive": (_FD, _FD, _POINTER, _SIZE, *_FRAGMENTS),
 }
@@ -58,6 +59,13 @@ def execute(plan: CopyPlan, src: NDArray[np.uint8], dst: NDArray[np.uint8]) -> N
 def checksum(memory: NDArray[np.uint8], offsets: Offsets, lengths: Offsets) -> int:
     """The CRC32C of the fragments' bytes in order, however they are split."""
     return _result(require().kvf_crc32c(*_span(memory), *_columns(offsets, lengths), len(lengths)))
+
+
+def checksums(memory: NDArray[np.uint8], offsets: Offsets, lengths: Offsets) -> NDArray[np.uint32]:
+    """The CRC32C of each fragment by itself."""
+    out = np.zeros(len(lengths), np.uint32)
+    _result(require().kvf_crc32c_each(*_span(memory), *_columns(offsets, lengths), len(lengths), out.ctypes))
+    return out
 
 
 def measure(memory: NDArray[np.uint8], offsets: Offsets, lengths: Offsets) -> int:

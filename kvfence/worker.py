@@ -28,12 +28,7 @@ class Worker:
         self.cache = cache
         self.context_limit = None if context_limit is None else integer(context_limit, "context_limit", 1)
         self._pool: Pool = cache.pool
-        layout = self._pool.geometry.layout.whole
-        self._layout = f"{layout.num_layers} layers of " + ", ".join(
-            f"{c.name} {c.num_heads}x{c.head_dim} {c.dtype}"
-            + (f" in layers {c.layers}" if c.layers is not None else "")
-            for c in layout.components
-        )
+        self._layout = self._pool.geometry.layout.whole.describe()
 
     def stats(self) -> TransferStats:
         return self.endpoint.stats()

@@ -135,3 +135,10 @@ int64_t kvf_crc32c(const uint8_t *memory, int64_t size, const int64_t *offsets, 
     for (int i = 1; i < parts.count; i++) crc = multiply(crc, past(parts.part[i].size)) ^ registers[i];
     return (uint32_t)~crc;
 }
+
+int64_t kvf_crc32c_each(const uint8_t *memory, int64_t size, const int64_t *offsets, const int64_t *lengths,
+                        int64_t count, uint32_t *out) {
+    int64_t total = kvf_measure(size, offsets, lengths, count);
+    for (int64_t i = 0; total > 0 && i < count; i++) out[i] = ~update(UINT32_MAX, memory + offsets[i], lengths[i]);
+    return total;
+}

@@ -27,6 +27,10 @@ KVF_EXPORT int64_t kvf_copy(const uint8_t *src, int64_t src_size, const int64_t 
 KVF_EXPORT int64_t kvf_crc32c(const uint8_t *memory, int64_t size, const int64_t *offsets, const int64_t *lengths,
                               int64_t count);
 
+/* The CRC32C of each fragment by itself, into a zeroed `out`. Returns their total length. */
+KVF_EXPORT int64_t kvf_crc32c_each(const uint8_t *memory, int64_t size, const int64_t *offsets, const int64_t *lengths,
+                                   int64_t count, uint32_t *out);
+
 /* Sends `head` and then the fragments. The bytes sent, or minus errno. */
 KVF_EXPORT int64_t kvf_send(int fd, uint8_t *head, int64_t head_size, uint8_t *memory, int64_t size,
                             const int64_t *offsets, const int64_t *lengths, int64_t count);

@@ -83,6 +83,8 @@ class Backend(Protocol):
     def wait(self, condition: Callable[[], object]) -> bool:
         """Run until it holds. False if that takes so long that the run counts as hung."""
 
+    def stop_faults(self) -> None: ...
+
     def settle(self) -> None:
         """Let every stall and delay that has begun run out."""
 

@@ -109,6 +109,8 @@ def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path) -> None:
                         engine.submit(job, prefill)
                     case "cancel", name:
                         engine.cancel(name)
+                    case ("stop faults",):
+                        faults.rates.clear()
                     case ("count leaks",):
                         pipe.send(("leaked", engine.model.num_leaked()))
             if (fired := faults.counts.copy()) != told:  # a copy, since I/O threads count too

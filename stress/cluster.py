@@ -3,6 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
 
 from stress.backend import Backend, Server, Spec
 from stress.engine import Report
@@ -32,6 +36,7 @@ FAULT_RATES = {
     "write-back-error": 0.005,
     "disk-read-error": 0.05,  # of reads, writes and all I/O
     "disk-write-error": 0.02,
+    "disk-torn-page": 0.02,
     "disk-stall": 0.003,
 }
 
@@ -72,6 +77,7 @@ class Cluster:
         self._servers = {spec.name: backend.server(spec, self._on_report) for spec in specs}
         self._flights: dict[str, _Flight] = {}
         self._corrupt: set[str] = set()
+        self._probes: dict[str, str | None] = {}  # how each has ended
         self._num_sent = 0
         backend.on_mid_write(self._maybe_fail)
 
@@ -84,18 +90,34 @@ class Cluster:
             if not backend.wait(lambda: result.completed + result.aborted > ended):  # noqa: B023
                 break
             on_progress(result)
-        backend.faults.rates.clear()
+        backend.stop_faults()
         backend.settle()
         result.found.hung = result.requests - result.completed - result.aborted
         for flight in list(self._flights.values()):
             flight.prefill.cancel(flight.job.name)
             flight.decode.cancel(flight.job.name)
         self._flights.clear()
+        self._probe()
         backend.settle()
         result.found.leaked_pages = sum(server.num_leaked() for server in self._servers.values())
         result.found.add(backend.findings())
         result.faults = dict(sorted(backend.faults.counts.items()))
         return result
+
+    def _probe(self) -> None:
+        """With the faults off, every pair of workers must serve a request. Otherwise a dead link would pass."""
+        for n, (prefill, decode) in enumerate(product(self._with_role("prefill"), self._with_role("decode"))):
+            job = Job(f"probe-{n}", "probe", Request(np.array([n]), PAGE_SIZE, PAGE_SIZE, 1), "probe", PATIENT_S)
+            self._probes[job.name] = None
+            prefill.submit(job)
+            decode.submit(job, prefill.address)
+            self._backend.wait(partial(self._probes.get, job.name))
+            if self._probes[job.name] != "completed":
+                why = f"With the faults off, {decode.spec.name} got no request through from {prefill.spec.name}."
+                self.result.found.add(Findings(hung=1, story=[why]))
+                prefill.cancel(job.name)
+                decode.cancel(job.name)
+                return
 
     def _send_next(self, client: str, turns: Iterator[Request], home: int) -> None:
         while (request := next(turns, None)) is None:
@@ -120,6 +142,9 @@ class Cluster:
         if report.kind == "corrupt":
             self._corrupt.add(report.name)
             found.corrupt, found.story = len(self._corrupt), found.story or report.story
+        elif report.name in self._probes:
+            if report.kind in ("completed", "aborted"):
+                self._probes[report.name] = report.kind
         elif report.kind == "hits":
             self.result.hits.update(report.hits)
         elif (flight := self._flights.get(report.name)) is not None:

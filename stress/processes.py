@@ -44,6 +44,9 @@ class HostServer:
     def resume(self) -> bool:
         return bool(self._ask("resume", "resumed"))
 
+    def stop_faults(self) -> None:
+        self._tell("stop faults")
+
     def crash(self) -> None:
         self._backend.servers.remove(self)
         self._child.kill()

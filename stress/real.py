@@ -116,6 +116,11 @@ class HostBackend:
             self._timers.run_due()
         return True
 
+    def stop_faults(self) -> None:
+        self.faults.rates.clear()
+        for server in self.servers:
+            server.stop_faults()
+
     def settle(self) -> None:
         self.wait(lambda: self._timers.next_due() == float("inf"))
 

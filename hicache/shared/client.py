@@ -51,7 +51,7 @@ class Mooncake:
             return importlib.import_module("mooncake.store")
         except ImportError as error:
             raise Unavailable(
-                f"the shared tier needs Mooncake Store ({error}). Run pip install 'kvfence[shared]'. "
+                f"the shared tier needs Mooncake Store ({error}). In kvfence's checkout, pip install '.[shared]'. "
                 "It also needs system libraries: apt install libibverbs1 libnuma1 libcurl4"
             ) from None
 

@@ -17,7 +17,7 @@ def import_cuda() -> tuple[Any, Any]:
         return import_module("cupy"), import_module("cuda.bindings.driver")
     except ImportError as error:
         raise Unavailable(
-            "CUDA needs CuPy: pip install 'kvfence[cuda]' for CUDA 13, or 'kvfence[cuda12]' for CUDA 12"
+            "CUDA needs CuPy: in kvfence's checkout, pip install '.[cuda]' for CUDA 13, or '.[cuda12]' for CUDA 12"
         ) from error
 
 

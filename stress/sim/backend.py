@@ -125,6 +125,9 @@ class SimBackend:
             server.node.wake()
         return self.world.run(_PATIENCE_S, condition)
 
+    def stop_faults(self) -> None:
+        self.faults.rates.clear()
+
     def settle(self) -> None:
         self.world.run(_SETTLE_S)
 

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class Platter:
     """What outlives the process."""
 
     capacity: int
-    pages: OrderedDict[bytes, bytes] = field(default_factory=OrderedDict)
+    pages: OrderedDict[bytes, bytes] = field(default_factory=OrderedDict)  # a damaged one is empty
     salts: dict[bytes, bytes] = field(default_factory=dict)
 
 
@@ -54,7 +53,7 @@ class SimStore(Store):
         self._node, self._platter = node, platter
 
     def open(self, pool: Pool, owner: str) -> None:
-        self._memory, self._page_bytes = cast(SimMemory, pool.memory), int(pool.geometry.strides[0])
+        self._memory, self._page_bytes = pool.memory, int(pool.geometry.strides[0])
         self._rows = pool.memory.array.reshape(-1, self._page_bytes)
 
     def salt(self, first_page: bytes, create: bool) -> bytes | None:
@@ -69,17 +68,22 @@ class SimStore(Store):
         return [key in self._platter.pages for key in keys]
 
     def read(self, keys: Sequence[bytes], pages: Pages) -> tuple[int, str | None]:
-        count = [*self.present(keys), False].index(False)
+        stored = self._platter.pages
+        count = [*(bool(stored.get(key)) for key in keys), False].index(False)
         self._touch(pages[:count], write=True)
-        data = b"".join(self._platter.pages[key] for key in keys[:count])
+        data = b"".join(stored[key] for key in keys[:count])
         self._rows[pages[:count]] = np.frombuffer(data, np.uint8).reshape(count, self._page_bytes)
-        return count, None if count == len(keys) else "absent"
+        if count == len(keys):
+            return count, None
+        return count, "absent" if stored.pop(keys[count], None) is None else "damaged"
 
     def write(self, keys: Sequence[bytes], pages: Pages) -> int:
         stored, keys = self._platter.pages, keys[: self._platter.capacity]
         new = [n for n, key in enumerate(keys) if key not in stored]
         self._touch(pages[new], write=False)
         stored.update((keys[n], self._rows[pages[n]].tobytes()) for n in new)
+        if new and self._node.world.faults.fires("disk-torn-page"):
+            stored[keys[new[-1]]] = b""
         for key in reversed(keys):
             stored.move_to_end(key)
         while len(stored) > self._platter.capacity:
@@ -93,6 +97,6 @@ class SimStore(Store):
         return SimLane(self._node, f"{self.name} {name}")
 
     def _touch(self, pages: Pages, write: bool) -> None:
-        if (op := self._node.world.kernel) is not None:
+        if (op := self._node.world.kernel) is not None and isinstance(self._memory, SimMemory):
             offsets = pages.astype(np.int64) * self._page_bytes
             self._memory.touch(op, offsets, np.full(len(pages), self._page_bytes), write)

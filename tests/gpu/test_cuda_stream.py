@@ -130,7 +130,7 @@ def test_the_callers_device_is_left_current(faked):
 
 def test_without_cupy_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(Unavailable, match=r"pip install 'kvfence\[cuda\]'"):
+    with pytest.raises(Unavailable, match=r"pip install '\.\[cuda\]'"):
         CudaMemory(1, 0)
 
 

@@ -62,7 +62,7 @@ def test_without_cupy_the_command_exits_with_2_and_says_what_to_install(command,
     monkeypatch.setattr(sys, "argv", ["kvfence", command, "--backend", "cuda"])
     with pytest.raises(SystemExit) as stop:
         cli.main()
-    assert stop.value.code == 2 and "kvfence[cuda]" in capsys.readouterr().err
+    assert stop.value.code == 2 and ".[cuda]" in capsys.readouterr().err
 
 
 def test_without_a_gpu_the_error_says_so():

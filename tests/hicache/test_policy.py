@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hicache import HostTier, StoreError, prefetch
-from kvcache import InvalidArgument, InvalidState, KVCache
+from kvcache import InvalidArgument, InvalidState, KVCache, Layout, Shard
 from kvcache.key import Key
 from stress.choices import Choices
 from stress.faulty import FaultyStore
@@ -317,3 +317,15 @@ def test_misuse(world):
         with pytest.raises(InvalidArgument, match="positive"):
             call()
     assert cache.prefetch(range(200)).done and cache.pin([1], ttl_s=1) == 0
+
+
+def test_a_folder_s_owner_is_worded_as_it_always_was(world):
+    """A disk tier refuses a folder whose owner differs by one letter."""
+    owners, store = [], SimStore(node := Node(world, "w"), Platter(4))
+    store.open = lambda pool, owner: owners.append(owner)
+    layout = Layout.mha(2, 4, 8, "bf16").shard(Shard(tp_rank=1, tp_size=2, pp_rank=1, pp_size=2))
+    KVCache(4, 16, layout=layout, device=SimDevice(node), tier=HostTier(4, below=[store]), model="m")
+    assert owners == [
+        "model \"m\" in pages of 16 tokens, 2 layers of 'k' heads 2-3 x 8 bf16 in layers [1], "
+        "'v' heads 2-3 x 8 bf16 in layers [1], out of 2 layers of 'k' heads 0-3 x 8 bf16, 'v' heads 0-3 x 8 bf16"
+    ]

@@ -225,7 +225,7 @@ def test_the_probe_rejects_another_server_and_a_silent_one(reply, why):
 def test_without_the_package_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.store", None)
     monkeypatch.delattr(Mooncake, "probe")  # so that nothing can connect
-    with pytest.raises(Unavailable, match=r"kvfence\[shared\]"):
+    with pytest.raises(Unavailable, match=r"\.\[shared\]"):
         User(SharedTier(host="127.0.0.1"))
 
 

@@ -3,8 +3,11 @@
 import pytest
 
 from hicache.disk import DiskTier
+from stress.choices import Choices
+from stress.sim import Node, World
+from stress.sim.store import Platter, SimStore
 from tests.hicache.stand_in import StandIn
-from tests.hicache.store_contract import ThreadedStoreContract
+from tests.hicache.store_contract import StoreContract, ThreadedStoreContract
 from tests.hicache.stores import content, flip
 
 
@@ -26,3 +29,13 @@ class TestSharedOnAStandIn(ThreadedStoreContract):
 
     def damage(self, store, page_key):
         self.mooncake.alter(page_key)
+
+
+class TestSim(StoreContract):
+    @pytest.fixture
+    def new_store(self):
+        self.world, self.platter = World(Choices(0)), Platter(200)
+        return lambda: SimStore(Node(self.world, "worker"), self.platter)
+
+    def damage(self, store, page_key):
+        self.platter.pages[page_key] = b""

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from kvcache import KVCache
+from stress.cluster import Cluster
+from stress.setting import Setting
 from stress.traces import read_trace
 
 CLEAN = {"corrupt": 0, "races": 0, "leaked_pages": 0, "hung": 0}
@@ -59,6 +61,14 @@ def test_both_tiers_give_hits_while_their_io_fails(kvfence, backend):
     assert min(report["hits"][tier] for tier in ("device", "host", "disk")) > 0
     assert report["faults"].keys() & {"disk-read-error", "disk-write-error"}
     assert report["cached_tokens"] > 0.6 * report["prompt_tokens"]
+
+
+def test_a_cluster_that_aborts_everything_is_a_finding(small_trace, monkeypatch):
+    monkeypatch.setattr("stress.sim.link._fits", lambda *arguments: False)
+    with Setting().open("fenced", seed=0) as backend:
+        result = Cluster(backend, read_trace(small_trace, 30), {"host"}).run()
+    assert (result.completed, result.aborted, result.found.hung) == (0, 30, 1)
+    assert "got no request through" in result.found.story[0]
 
 
 def test_it_shows_progress_and_says_what_was_sampled(kvfence, small_trace):

@@ -27,7 +27,7 @@ def refusal(cluster, prefill, decode):
         ({"model": "other"}, "model differs: prefill has '', decode has 'other'"),
         ({"weights_version": "v2"}, "weights version differs: prefill has '', decode has 'v2'"),
         ({"layout": Layout.mha(2, 4, 2 * HEAD_DIM, "fp16")}, "layout differs"),
-        ({"layout": Layout.mha(3, 4, HEAD_DIM, "fp32")}, "decode has '3 layers"),
+        ({"layout": Layout.mha(3, 4, HEAD_DIM, "fp32")}, 'decode has "3 layers'),
         ({"page_size": 8}, "page size differs: prefill has 4, decode has 8"),
         ({"key_lookahead": 1}, "key lookahead differs"),
         ({"context_limit": 100}, "context limit differs: prefill has None, decode has 100"),
