@@ -68,6 +68,10 @@ class Model:
     def available(self, hits=()):
         return len(self.free) + sum(b not in hits and not self._has_hold(b.page) for b in self.lru)
 
+    def coming_back(self, hits=()):
+        """What a refused request can expect as operations stop, which includes cached pages that have a hold."""
+        return self.counts()[3] + sum(b not in hits and self._has_hold(b.page) for b in self.lru)
+
     def counts(self):
         held = {page for req in self.requests if req.last_use is None for page in req.pages}
         draining = self.disowned.union(*(req.pages for req in self.requests)) - held

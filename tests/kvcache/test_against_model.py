@@ -253,7 +253,7 @@ class CacheMachine(RuleBasedStateMachine):
             with pytest.raises(OutOfPages) as refusal:
                 call()
             error = refusal.value
-            assert (error.needed, error.available, error.draining) == (needed, available, self.model.counts()[3])
+            assert (error.needed, error.available, error.draining) == (needed, available, self.model.coming_back(hits))
         else:
             return call()
         return None

@@ -173,3 +173,13 @@ def test_nothing_begun_before_invalidate_is_published(cache):
     early.release()
     publish(cache, TOKENS)
     assert hit(cache, TOKENS) == 12
+
+
+def test_duplicates_survive_a_match_that_ends_inside_them(cache):
+    first, second = cache.acquire(TOKENS), cache.acquire(TOKENS)
+    first.commit()
+    second.commit()
+    cache.acquire(TOKENS[:5]).release()
+    first.release()
+    assert cache.acquire([*TOKENS, 0]).pages[:3].tolist() == second.pages.tolist()
+    assert counts(cache) == (4, 0, 4, 0)
