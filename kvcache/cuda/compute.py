@@ -40,8 +40,7 @@ class ComputeStream(CudaStream):
 
     def __init__(self, device: Gpu) -> None:
         super().__init__(device)
-        self._known = {0: _EngineStream(self._stream)}
-        self._used: dict[int, Any] = {}
+        self._known: dict[int, _EngineStream] = {}
         self._awaited: dict[object, CudaEvent] = {}  # the latest from each stream, which stands for its earlier ones
         self._num_waits = 0
 
@@ -72,7 +71,7 @@ class ComputeStream(CudaStream):
         return current[0].stream
 
     def _all(self) -> Sequence[Any]:
-        return list(self._used.values())
+        return [each.stream for each in list(self._known.values())]  # a copy, since any thread may synchronize
 
     def _keep_until(self, event: CudaEvent) -> Fence:
         if event.marks is not None:  # work queued through this object keeps its order across a switch of streams
@@ -84,15 +83,13 @@ class ComputeStream(CudaStream):
         torch = sys.modules.get("torch")  # until torch has started on CUDA, its stream can only be the default
         started = torch is not None and torch.cuda.is_initialized()
         pointer = torch.cuda.current_stream(self._device.index).cuda_stream if torch and started else 0
-        if pointer not in self._known:
-            self._known[pointer] = _EngineStream(self._cuda.Stream.from_external(_Handle(pointer)))
-        current = [self._known[pointer]]
+        current = [self._known.get(pointer) or _EngineStream(self._cuda.Stream.from_external(_Handle(pointer)))]
         of_cupy = self._cuda.get_current_stream()
         if of_cupy.ptr != pointer and (of_cupy.ptr or arrays):
-            current.append(self._known.setdefault(of_cupy.ptr, _EngineStream(of_cupy)))
+            current.append(self._known.get(of_cupy.ptr) or _EngineStream(of_cupy))
         self._refuse_capture([each.stream for each in current])
         for each in current:
-            self._used[each.stream.ptr] = each.stream
+            self._known[each.stream.ptr] = each
         return current
 
     def _await(self, event: CudaEvent) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from kvcache.cuda.gpu import Gpu
-from kvcache.errors import InvalidArgument
+from kvcache.errors import InvalidArgument, OperationFailed
 from kvcache.fence import Fence, PolledFence
 
 _SETTLING = threading.RLock()
@@ -48,8 +48,10 @@ class CudaEvent(PolledFence):
 
 
 def recorded(event: Fence) -> CudaEvent:
-    if not isinstance(event, CudaEvent) or event.marks is None:
+    if not isinstance(event, CudaEvent):
         raise InvalidArgument("a stream can wait only for an event recorded on its own device")
+    if event.marks is None:
+        raise OperationFailed("the GPU could not record this event, so nothing can be ordered after it")
     return event
 
 

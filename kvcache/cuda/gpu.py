@@ -89,6 +89,10 @@ class Gpu:
         """Where kernels find registered host memory."""
         return int(self._call("cuMemHostGetDevicePointer", host_address, 0)[0])
 
+    def close_ipc_mapping(self, base: int) -> None:
+        """It may wait for the whole GPU. CuPy's call would hold the GIL meanwhile, and so stop the scheduler."""
+        self._call("cuIpcCloseMemHandle", base)
+
     def _call(self, name: str, *arguments: int) -> list[Any]:
         with self.current():
             status, *results = getattr(self._driver, name)(*arguments)

@@ -127,5 +127,4 @@ class ImportedMemory:
 
     def close(self) -> None:
         """Once, after every copy that touches it has stopped."""
-        with self._device.current():
-            self._device.runtime.ipcCloseMemHandle(self._base)
+        self._device.close_ipc_mapping(self._base)

@@ -41,6 +41,7 @@ class CudaStream:
         with device.current():
             self._stream = self._open(urgent)
         self._serial = 0
+        self._fault_logged = False
         self._kernel_error: BaseException | None = None
         self._in_use: list[Table | Memory] = []  # by work that no recorded event covers yet
         self._in_flight: deque[tuple[Fence, list[Table | Memory]]] = deque()
@@ -161,8 +162,11 @@ class CudaStream:
     def _record(self, error: BaseException | None = None, on_success: Callable[[], object] | None = None) -> CudaEvent:
         try:
             marks = [stream.record(self._cuda.Event(disable_timing=True)) for stream in self._all()]
-        except RuntimeError:
+        except RuntimeError as cause:
             marks = None  # the work may be running, and nothing will say when it stops
+            if not self._fault_logged:  # after a fault, every record fails
+                self._fault_logged = True
+                log.error("GPU %d cannot record an event, so pages drain for good: %s", self._device.index, cause)
         self._serial += 1
         return CudaEvent(self._device, marks, self, self._serial, self._kernel_error or error, on_success)
 

@@ -2,7 +2,7 @@
 
 Device memory is host memory that another process can map, a stream is a thread, and the kernels are the real
 source compiled for the CPU. As in CUDA, work is asynchronous, an event never recorded is done, touching memory
-that was freed or never pinned is a fault that lasts for good, and a query or an allocation spoils a graph capture.
+that was freed or never pinned is a fault that fails later calls, and a query or an allocation spoils a graph capture.
 """
 
 import ctypes
@@ -29,6 +29,8 @@ from transport.links.local import PeerMemory, describe
 Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_FOUND": 500})
 Mode = IntEnum("Mode", {"CU_STREAM_CAPTURE_MODE_GLOBAL": 0, "CU_STREAM_CAPTURE_MODE_RELAXED": 2})
 _NUM_POINTERS = {"copy_plan": 3, "checksum": 2, "delay": 1, "raise_flag": 1, "stand_in": 2}
+_FAIL_AFTER_A_FAULT = {"Event", "Memory", "hostRegister", "launch", "memcpyAsync", "record", "wait_event"}
+_FAULT = "cudaErrorIllegalAddress: an illegal memory access was encountered"
 _FOR_GOOD = ExitStack()
 
 
@@ -85,7 +87,6 @@ class FakeCuda:
             hostUnregister=self._pinned.pop,
             ipcGetMemHandle=self._export,
             ipcOpenMemHandle=self._import,
-            ipcCloseMemHandle=self.imports.pop,
         )
         runtime.memcpyDefault = 4
         cuda = self._calls(
@@ -109,6 +110,7 @@ class FakeCuda:
         self._driver = SimpleNamespace(
             CUresult=Status,
             CUstreamCaptureMode=Mode,
+            cuIpcCloseMemHandle=self._close_import,
             cuMemGetAddressRange=self._range,
             cuMemHostGetDevicePointer=lambda address, flags: (Status.CUDA_SUCCESS, address),
             cuThreadExchangeStreamCaptureMode=self._exchange_mode,
@@ -140,6 +142,8 @@ class FakeCuda:
             self.spoiled |= getattr(self._thread, "mode", 0) != Mode.CU_STREAM_CAPTURE_MODE_RELAXED
         if call in self.failing:
             raise RuntimeError(f"fake error from {call}")
+        if self.faulted and call in _FAIL_AFTER_A_FAULT:
+            raise RuntimeError(_FAULT)
 
     def queue(self, stream, addresses, work):
         def run():
@@ -192,6 +196,10 @@ class FakeCuda:
             raise RuntimeError("cudaErrorInvalidResourceHandle: invalid resource handle") from None
         self.imports[allocation.ptr] = allocation
         return allocation.ptr
+
+    def _close_import(self, base):
+        del self.imports[base]
+        return (Status.CUDA_SUCCESS,)
 
     def _memset(self, address, value, num_bytes, stream):
         self.queue(self.streams[stream], (address,), lambda: ctypes.memset(address, value, num_bytes))
@@ -248,7 +256,7 @@ class _Stream:
         self._fake.check("synchronize")
         self.worker.record().wait()
         if self._fake.faulted:
-            raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+            raise RuntimeError(_FAULT)
 
 
 class _Kernel:

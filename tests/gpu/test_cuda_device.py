@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from kvcache import CopyPlan, CudaDevice, Geometry, InvalidArgument, InvalidState, Layout, Unavailable
+from kvcache import CopyPlan, CudaDevice, Geometry, InvalidArgument, InvalidState, Layout, OperationFailed, Unavailable
 from kvcache.cuda.staging import CHUNK_BYTES
 from kvcache.fence import PolledFence
 from kvcache.host import HostMemory
@@ -211,6 +211,21 @@ def test_a_query_error_leaves_pages_draining_until_a_query_succeeds(faked):
     faked.fake.failing = set()
     served.cache.poll()
     assert served.cache.stats().draining == 0
+
+
+def test_after_a_fault_no_tensor_is_given_and_no_page_comes_back_and_the_log_says_why(faked, caplog):
+    served = Served(faked)
+    served.leave_on_host()
+    faked.fake.faulted = True
+    seq = served.cache.acquire(served.job(1, 2, 3, 4).prompt)
+    with pytest.raises(OperationFailed, match="could not record"):
+        served.cache.tensor(0, "latent")
+    seq.commit()
+    seq.release()
+    served.cache.poll()
+    assert served.cache.stats().draining == 4
+    assert caplog.text.count("cudaErrorIllegalAddress") == 2  # the load stream's and compute's
+    faked.fake.faulted = False
 
 
 def test_a_cache_can_release_after_its_device_has_closed(rig):

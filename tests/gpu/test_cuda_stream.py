@@ -116,7 +116,7 @@ def test_a_copy_whose_event_cannot_be_recorded_stays_pending(faked):
         fence = faked.copy(PLAN)
         gc.collect()
         assert fence.pending
-        with pytest.raises(InvalidArgument):
+        with pytest.raises(OperationFailed):
             faked.stream.wait(fence)
     faked.stream.synchronize()
     assert_exactly(faked.read(), PLAN)

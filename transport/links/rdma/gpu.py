@@ -34,7 +34,7 @@ class Gpu:
             options = self._attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)
             self.needs_flush = ordering < CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
             if self.needs_flush and not options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST:
-                raise Unavailable(f"GPU {ordinal} can neither order nor flush a NIC's writes; use the tcp link")
+                raise Unavailable(f"GPU {ordinal} can neither order nor flush a NIC's writes, so RDMA to it is unsafe")
             self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         except (OSError, LinkError) as error:
             raise Unavailable(f"RDMA to a GPU needs an NVIDIA driver for CUDA 11.3 or later ({error})") from None
