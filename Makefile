@@ -30,11 +30,11 @@ GPU_PYTHON = $$($(PYTHON) -c '$(HAS_GPU_PACKAGES)' 2>/dev/null && echo $(PYTHON)
 # With the default of 8 hardware queues, a stream that a test holds back can share one with another stream.
 test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 32
 test-gpu: gpu-packages
-	$(GPU_PYTHON) -m pytest -m gpu $(shell grep -rl --include="test_*.py" -e mark.gpu -e tests.gpu.devices tests)
+	$(GPU_PYTHON) -m pytest -m gpu $(shell grep -rl --include="test_*.py" -e mark.gpu -e tests.gpu.devices tests) $(ARGS)
 	$(GPU_PYTHON) -m stress.cli repro --backend cuda --link cuda-ipc --runs 2
 
 bench-gpu: gpu-packages
-	PYTHONPATH=. $(GPU_PYTHON) benchmarks/load.py --device cuda
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/load.py --device cuda $(ARGS)
 
 .PHONY: gpu-packages
 gpu-packages:
