@@ -17,6 +17,8 @@ from kvcache.geometry import Offsets
 log = logging.getLogger("kvfence")
 
 BATCH_BYTES = 2 << 20
+MIN_DIRECT_BYTES = 32 << 10  # smaller pages gain more from the kernel's read-ahead
+_DIRECT_ALIGNMENT = 4096
 _WHOLE, _DAMAGED, _ERROR = range(3)
 
 
@@ -27,28 +29,37 @@ class PageFile:
         self.table = Table(index_fd, capacity)
         shrink(fd, capacity * blocks.page_bytes)  # after the index, so that no record outlives its slot
         self._unreadable: set[bytes] = set()  # in the last read that met an I/O error
-        self._checker = ThreadPoolExecutor(2, "kvfence-disk-checksum")
+        self._helpers = ThreadPoolExecutor(6, "kvfence-disk")
+        self._direct_fd = _open_direct(fd, blocks)
 
     def read(self, keys: Sequence[bytes], offsets: Offsets) -> tuple[int, str | None]:
         with self.table.reading(keys) as (slots, records):
             state = np.full(len(slots), _WHOLE)
             checks: list[tuple[slice, Future[Checksums]]] = []
+
+            def fill(fd: int, batch: slice) -> None:
+                for run, views, position in self._extents(slots[batch], offsets[batch]):
+                    try:
+                        state[batch][run[read_at(fd, views, position) // self._page_bytes :]] = _DAMAGED
+                    except OSError as error:
+                        log.warning("the disk tier could not read %d pages: %s", len(run), error)
+                        state[batch][run] = _ERROR
+
+            def finish(batch: slice) -> Checksums:
+                if self._direct_fd is not None:
+                    fill(self._direct_fd, batch)
+                return page_checksums(keys[batch], self._blocks.array, offsets[batch], self._page_bytes)
+
             try:
                 for batch in self._batches(len(slots)):
-                    self._advise(
-                        slots[batch.stop : batch.stop + self._batch_pages] if batch.start else slots[: 2 * batch.stop]
-                    )
-                    for run, views, position in self._extents(slots[batch], offsets[batch]):
-                        try:
-                            state[batch][run[read_at(self._fd, views, position) // self._page_bytes :]] = _DAMAGED
-                        except OSError as error:
-                            log.warning("the disk tier could not read %d pages: %s", len(run), error)
-                            state[batch][run] = _ERROR
-                    checks.append((batch, self._checksums(keys[batch], offsets[batch])))
+                    if self._direct_fd is None:  # one reader, since several would defeat the read-ahead
+                        self._advise(slots[batch.stop if batch.start else 0 : batch.stop + self._batch_pages])
+                        fill(self._fd, batch)
+                    checks.append((batch, self._helpers.submit(finish, batch)))
                     if (state[batch] == _ERROR).any():
                         break
             finally:
-                wait([check for _, check in checks])  # they read the pool
+                wait([check for _, check in checks])  # they touch the pool
             for batch, check in checks:
                 state[batch][(state[batch] == _WHOLE) & (check.result() != records["checksum"][batch])] = _DAMAGED
             self._forget_bad(keys, state)
@@ -67,7 +78,7 @@ class PageFile:
             new_keys, offsets = [keys[n] for n in missing], offsets[missing]
             records = np.zeros(len(slots), RECORD)
             records["key"] = new_keys
-            check = self._checksums(new_keys, offsets)
+            check = self._helpers.submit(page_checksums, new_keys, self._blocks.array, offsets, self._page_bytes)
             try:
                 for _, views, position in self._extents(slots, offsets):
                     write_at(self._fd, views, position)
@@ -80,7 +91,9 @@ class PageFile:
         return count
 
     def close(self) -> None:
-        self._checker.shutdown()
+        self._helpers.shutdown()
+        if self._direct_fd is not None:
+            os.close(self._direct_fd)
 
     def _forget_bad(self, keys: Sequence[bytes], state: NDArray[np.int64]) -> None:
         """One I/O error may pass. After two in a row the page goes, or a bad sector would block its prefix for good."""
@@ -89,9 +102,6 @@ class PageFile:
         self.table.forget([*damaged, *unreadable & earlier])
         if unreadable or not earlier.isdisjoint(keys):
             self._unreadable = unreadable - earlier
-
-    def _checksums(self, keys: Sequence[bytes], offsets: Offsets) -> Future[Checksums]:
-        return self._checker.submit(page_checksums, keys, self._blocks.array, offsets, self._page_bytes)
 
     def _batches(self, count: int) -> Iterator[slice]:
         return (slice(start, min(start + self._batch_pages, count)) for start in range(0, count, self._batch_pages))
@@ -111,3 +121,12 @@ class PageFile:
 
     def _allocate(self, first: int, count: int) -> None:
         os.posix_fallocate(self._fd, first * self._page_bytes, count * self._page_bytes)
+
+
+def _open_direct(fd: int, blocks: Blocks) -> int | None:
+    """The file again, for reads that go from the drive straight to the pool, if the pages and file system allow."""
+    aligned = not (blocks.page_bytes % _DIRECT_ALIGNMENT or blocks.array.ctypes.data % _DIRECT_ALIGNMENT)
+    if aligned and blocks.page_bytes >= MIN_DIRECT_BYTES:
+        with suppress(OSError):
+            return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
+    return None
