@@ -35,6 +35,7 @@ test-gpu: gpu-packages
 
 bench-gpu: gpu-packages
 	PYTHONPATH=. $(GPU_PYTHON) benchmarks/load.py --device cuda $(ARGS)
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/disk.py --cuda
 
 .PHONY: gpu-packages
 gpu-packages:

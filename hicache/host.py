@@ -30,7 +30,7 @@ from kvcache.index import Node
 from kvcache.key import Key
 from kvcache.ledger import MAX_PAGES, Pages
 from kvcache.tier import Counters, TierStats
-from kvcache.timers import Timers
+from kvcache.timers import Timer, Timers
 
 
 class HostTier:
@@ -59,6 +59,7 @@ class HostTier:
         self._counters = Counters()
         self._lowers: list[Lower] = []
         self._copies: dict[Fence, None] = {}
+        self._pins: dict[Chain, Timer] = {}
 
     def attach(self, pool: Pool, ledger: Ledger, model: str = "", weights_version: str = "") -> None:
         if self._attached:
@@ -106,8 +107,11 @@ class HostTier:
         self._device_ledger.hold(pages, until=(stopped := Fence()))
         source = Chain(self._allocator, key, node, stop, stop)
         source.close(stopped)
-        plans = self._up.plans_by_plane(source.pages[start:], pages)
-        events = _queued(self._pool.device.load, plans, self._pool, self._device_pool)
+        events: list[Fence] = []
+        planes, first = list(self._up.overlap), len(self._pool.geometry.layout.components)
+        for group in (planes[:first], planes[first:]):  # compute waits for the first layer, so it goes out first
+            plans = self._up.plans_by_plane(source.pages[start:], pages, group)
+            events += _queued(self._pool.device.load, plans, self._pool, self._device_pool)
         loaded, counters, queued_at = all_of(events), self._counters, self._watcher.clock()
 
         def end() -> None:
@@ -144,15 +148,16 @@ class HostTier:
         if num_pinned > self.num_pages // 2 or allocator.available(needed, node, start) < needed:
             return 0
         chain = self._copy_down(key, node, start, pages)[0] if needed else Chain(allocator, key, node, start, start)
-        self._timers.after(ttl_s, lambda: chain.close(None))
+        self._pins[chain] = self._timers.after(ttl_s, lambda: self._unpin([chain]))
         return start + needed
 
     def prefetch(self, key: Key, limit: int, timeout_s: float, notice: Callable[[], object]) -> StorePrefetch:
         return StorePrefetch(self._prefetcher, key, self._names(key, limit) if self._lowers else [], timeout_s, notice)
 
-    def discard(self, key: Key) -> None:
+    def discard(self, key: Key, weights_version: str) -> None:
         self._allocator.discard(key)
-        for first_page in self._names(key, 1) if self._lowers else ():
+        self._unpin([chain for chain in self._pins if chain.key.same_first_page(key)])
+        for first_page in self._names(key, 1, weights_version) if self._lowers else ():
             self._prefetcher.discard(first_page)
             for lower in self._lowers:
                 lower.discard(first_page)
@@ -163,6 +168,7 @@ class HostTier:
         self._weights_version = weights_version
         self._prefetcher.discard(None)
         self._allocator.index.clear()
+        self._unpin(list(self._pins))
 
     def poll(self) -> None:
         self._timers.run_due()
@@ -178,19 +184,19 @@ class HostTier:
         return {self.name: self._counters.snapshot(self._allocator), **below}
 
     def flush(self) -> None:
-        """Block until every copy, read, write and discard that has begun has stopped. Not for the scheduler's loop."""
-        while self._attached:
-            self._watcher.poll()
-            busy = [*self._copies, *(fence for lower in self._lowers for fence in lower.busy)]
-            if not busy:
-                return
-            all_of(busy).wait()
+        """Block until every copy, read, write and discard that has begun has stopped. Not for the scheduler's loop.
+
+        Raises `StoreError` if a store still refuses a discard.
+        """
+        self._drain()
+        for lower in self._lowers:
+            lower.finish_discards()
 
     def close(self) -> None:
         """Flush, and close the stores. The cache goes on with host memory alone."""
         if self._attached:
             self._prefetcher.discard(None)
-            self.flush()
+            self._drain()
         with ExitStack() as stack:
             for lower in self._lowers:
                 stack.callback(lower.close)
@@ -200,6 +206,19 @@ class HostTier:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _drain(self) -> None:
+        while self._attached:
+            self._watcher.poll()
+            busy = [*self._copies, *(fence for lower in self._lowers for fence in lower.busy)]
+            if not busy:
+                return
+            all_of(busy).wait()
+
+    def _unpin(self, chains: list[Chain]) -> None:
+        for chain in chains:
+            self._pins.pop(chain).cancel()
+            chain.close(None)
 
     def _copy_down(self, key: Key, node: Node, start: int, pages: Pages) -> tuple[Chain, Fence]:
         """The write-back stream need not wait for compute: only pages whose writes have succeeded come here."""
@@ -226,8 +245,9 @@ class HostTier:
         writes = [lower.write(self._names(key, len(pages)), pages.copy()) for lower in self._lowers]
         return all_of(begun) if (begun := [write for write in writes if write is not None]) else None
 
-    def _names(self, key: Key, num_pages: int) -> list[bytes]:
-        return key.page_names(json.dumps([self._owner, self._weights_version]), num_pages)
+    def _names(self, key: Key, num_pages: int, weights_version: str | None = None) -> list[bytes]:
+        version = self._weights_version if weights_version is None else weights_version
+        return key.page_names(json.dumps([self._owner, version]), num_pages)
 
 
 def _queued(stream: Stream, plans: list[CopyPlan], src: Pool, dst: Pool) -> list[Fence]:

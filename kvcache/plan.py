@@ -76,11 +76,11 @@ class Route:
             plan = CopyPlan(*map(np.concatenate, zip(plan, self._by_token(a, b, sliced), strict=True)))
         return plan
 
-    def plans_by_plane(self, src_pages: Pages, dst_pages: Pages) -> list[CopyPlan]:
-        """A plan for each plane, made in one pass, between pools of one shard."""
+    def plans_by_plane(self, src_pages: Pages, dst_pages: Pages, planes: list[int]) -> list[CopyPlan]:
+        """A plan for each of these planes, made in one pass, between pools of one shard."""
         if self.src.layout != self.dst.layout:
             raise InvalidArgument("plans by plane need the same shard on both sides")
-        grids = self._grids(*self._checked(src_pages, dst_pages), list(self.overlap))
+        grids = self._grids(*self._checked(src_pages, dst_pages), planes)
         return [CopyPlan(*rows) for rows in zip(*grids, strict=True)]
 
     def _checked(self, src_pages: Pages, dst_pages: Pages) -> tuple[Offsets, Offsets]:
@@ -99,10 +99,14 @@ class Route:
     def _grids(self, a: Offsets, b: Offsets, planes: list[int]) -> tuple[Offsets, Offsets, Offsets]:
         """Sources, destinations and lengths, with a row for each plane."""
         src, src_stride, _, dst, dst_stride, _, width = self._table[:, planes, None]
-        counts = np.ones(len(a), np.int64)
+        lengths = width * self.src.page_size
         if not (self.src.page_first or self.dst.page_first):  # neighbouring pages are neighbours in every plane
-            a, b, counts = CopyPlan(a, b, counts).merged()
-        return src + src_stride * a, dst + dst_stride * b, width * (counts * self.src.page_size)
+            a, b, counts = CopyPlan(a, b, np.ones(len(a), np.int64)).merged()
+            lengths = lengths * counts
+        sources, destinations = src_stride * a, dst_stride * b
+        sources += src  # in place: for a long prompt, most of the time goes to touching new memory
+        destinations += dst
+        return sources, destinations, np.broadcast_to(lengths, sources.shape)
 
     def _by_token(self, a: Offsets, b: Offsets, planes: list[int]) -> CopyPlan:
         src, src_stride, src_step, dst, dst_stride, dst_step, width = self._table[:, planes, None, None]

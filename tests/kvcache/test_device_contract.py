@@ -209,7 +209,7 @@ def test_no_load_starts_into_pages_that_compute_may_still_touch(rig, served):
 
 def test_no_write_back_starts_until_its_compute_has_succeeded(rig, served):
     write_back = rig.device.write_back
-    with mock.patch.object(write_back, "copy", wraps=write_back.copy) as copy:
+    with mock.patch.object(write_back, "copy_each", wraps=write_back.copy_each) as copy:
         with rig.gated(rig.device.compute):
             seq, _ = served.start(1, 2)
             seq.commit()
