@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal, Self
 
 from hicache.lower import Lower
+from hicache.pins import Pins
 from hicache.prefetch import Prefetcher, StorePrefetch
 from hicache.store import Store
 from kvcache import (
@@ -30,7 +31,7 @@ from kvcache.index import Node
 from kvcache.key import Key
 from kvcache.ledger import MAX_PAGES, Pages
 from kvcache.tier import Counters, TierStats
-from kvcache.timers import Timer, Timers
+from kvcache.timers import Timers
 
 
 class HostTier:
@@ -59,7 +60,6 @@ class HostTier:
         self._counters = Counters()
         self._lowers: list[Lower] = []
         self._copies: dict[Fence, None] = {}
-        self._pins: dict[Chain, Timer] = {}
 
     def attach(self, pool: Pool, ledger: Ledger, model: str = "", weights_version: str = "") -> None:
         if self._attached:
@@ -80,6 +80,7 @@ class HostTier:
         # One watcher for both pools, so that whoever polls the device's fences also polls the host's.
         self._watcher = ledger.watcher
         self._timers = Timers(self._watcher.clock)
+        self._pins = Pins(self._timers)
         self._allocator = Allocator(self.num_pages, geometry.page_size, self._watcher)
         share = self.num_pages // (len(self._stores) + 1)
         self._lowers = [Lower(store, self._page_bytes, share, self._watcher, self._timers) for store in self._stores]
@@ -145,10 +146,10 @@ class HostTier:
         needed = max(len(pages) - start, 0)
         # Only pins keep a host chain open, so `num_held` counts the pinned pages.
         num_pinned = allocator.num_held + allocator.index.num_unused(node, start) + needed
-        if num_pinned > self.num_pages // 2 or allocator.available(needed, node, start) < needed:
+        if not start + needed or num_pinned > self.num_pages // 2 or allocator.available(needed, node, start) < needed:
             return 0
         chain = self._copy_down(key, node, start, pages)[0] if needed else Chain(allocator, key, node, start, start)
-        self._pins[chain] = self._timers.after(ttl_s, lambda: self._unpin([chain]))
+        self._pins.add(chain, ttl_s)
         return start + needed
 
     def prefetch(self, key: Key, limit: int, timeout_s: float, notice: Callable[[], object]) -> StorePrefetch:
@@ -156,7 +157,7 @@ class HostTier:
 
     def discard(self, key: Key, weights_version: str) -> None:
         self._allocator.discard(key)
-        self._unpin([chain for chain in self._pins if chain.key.same_first_page(key)])
+        self._pins.end(lambda chain: chain.key.same_first_page(key))
         for first_page in self._names(key, 1, weights_version) if self._lowers else ():
             self._prefetcher.discard(first_page)
             for lower in self._lowers:
@@ -168,7 +169,7 @@ class HostTier:
         self._weights_version = weights_version
         self._prefetcher.discard(None)
         self._allocator.index.clear()
-        self._unpin(list(self._pins))
+        self._pins.end(lambda chain: True)
 
     def poll(self) -> None:
         self._timers.run_due()
@@ -214,11 +215,6 @@ class HostTier:
             if not busy:
                 return
             all_of(busy).wait()
-
-    def _unpin(self, chains: list[Chain]) -> None:
-        for chain in chains:
-            self._pins.pop(chain).cancel()
-            chain.close(None)
 
     def _copy_down(self, key: Key, node: Node, start: int, pages: Pages) -> tuple[Chain, Fence]:
         """The write-back stream need not wait for compute: only pages whose writes have succeeded come here."""

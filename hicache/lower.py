@@ -8,11 +8,12 @@ from hicache.store import Store, StoreError, page_keys
 from kvcache import Fence
 from kvcache.ledger import Pages
 from kvcache.tier import Counters
-from kvcache.timers import Timers
+from kvcache.timers import Timer, Timers
 from kvcache.watcher import Watcher
 
 log = logging.getLogger("kvfence")
 _RETRY_S = 1.0
+_UNSAFE = "the %s tier may still have discarded pages, so empty it: %s"
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class Lower:
         self._control, self._reader, self._writer = (store.lane(name) for name in ("control", "read", "write"))
         self._writes: dict[_Write, None] = {}
         self._num_pinned = 0
-        self._dropping: dict[bytes, int] = {}  # first pages whose salt is not known to be gone: drops to come
+        self._dropping: dict[bytes, Timer] = {}  # first pages whose salt is not known to be gone, and their retries
         self._closed = False
 
     def peek(self, names: list[bytes], start: int) -> int:
@@ -62,7 +63,10 @@ class Lower:
 
     def write(self, names: list[bytes], pages: Pages) -> Fence | None:
         """The caller keeps `pages` until the fence has stopped. A slow store may pin only so many."""
-        if self._closed or names[0] in self._dropping:
+        if self._closed:
+            return None
+        if names[0] in self._dropping:
+            self.counters.skipped_writes["discarded"] += 1
             return None
         if self._writes and self._num_pinned + len(pages) > self._max_pinned:
             self.counters.skipped_writes["back-pressure"] += 1
@@ -90,10 +94,23 @@ class Lower:
 
     def discard(self, first_page: bytes) -> None:
         """Nothing under this page is read or written here until its salt is known to be gone."""
+        if self._closed:
+            log.error(_UNSAFE, self.name, "it was closed before the discard")
+            return
         for write in self._writes:
             write.cancelled = write.cancelled or write.first_page == first_page
-        self._dropping[first_page] = self._dropping.get(first_page, 0) + 1
-        self._drop(first_page)
+        if first_page not in self._dropping:  # otherwise no write has begun since the drop that is under way
+            self._drop(first_page)
+
+    def finish_discards(self) -> None:
+        """Try again now, on this thread, each drop that has failed. The lanes must be idle."""
+        for first_page, retry in list(self._dropping.items()):
+            try:
+                self.store.drop_salt(first_page)
+            except StoreError as error:
+                raise StoreError(_UNSAFE % (self.name, error)) from None
+            retry.cancel()
+            del self._dropping[first_page]
 
     def close(self) -> None:
         if self._closed:
@@ -102,23 +119,20 @@ class Lower:
         for lane in (self._control, self._reader, self._writer):
             lane.close()
         try:
-            for first_page in self._dropping:
-                self.store.drop_salt(first_page)
-        except StoreError as error:
-            raise StoreError(f"the {self.name} tier may still have discarded pages, so empty it: {error}") from None
+            self.finish_discards()
         finally:
+            self._dropping.clear()
             self.store.close()
 
     def _drop(self, first_page: bytes) -> None:
         def end() -> None:
             if dropped.failed:
-                self._timers.after(_RETRY_S, lambda: self._drop(first_page))
-            elif self._dropping[first_page] > 1:
-                self._dropping[first_page] -= 1
+                self._dropping[first_page] = self._timers.after(_RETRY_S, lambda: self._drop(first_page))
             else:
-                del self._dropping[first_page]
+                self._dropping.pop(first_page, None)
 
         if not self._closed:
+            self._dropping[first_page] = Timer()
             dropped = self._control.submit(lambda: self.store.drop_salt(first_page))
             self._track(dropped, end)
 

@@ -93,10 +93,8 @@ class StorePrefetch:
         node, start = allocator.index.find(self._key, len(self._names))
         wanted = first + len(keys) - start if start >= first and not self._done else 0
         count = min(wanted, allocator.available(wanted, node, start), allocator.num_pages // 2 - owner.num_reading)
-        if count < wanted or start < first:
-            reason = "no room"
         if count <= 0:
-            self._end_store(reason)
+            self._end_store("no room" if wanted > 0 or start < first else reason)
             return
         self._chain = chain = Chain(allocator, self._key, node, start, start + count, owner.spill)
         chain.close(stopped := Fence())
@@ -124,10 +122,13 @@ class StorePrefetch:
                 reason = reason if batch.start + batch.num_whole == batch.stop else batch.reason or "error"
             if reads:
                 allocator.ledger.watcher.watch(reads[-1][1], on_read)
+                return
+            owner.num_reading -= count
+            self._chain = None
+            stopped.succeed()
+            if count < wanted and chain.num_published == start + count:  # the rest may have room now
+                self._on_found(lower, first, keys, reason)
             else:
-                owner.num_reading -= count
-                self._chain = None
-                stopped.succeed()
                 self._end_store(reason)
 
         allocator.ledger.watcher.watch(reads[-1][1], on_read)

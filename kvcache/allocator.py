@@ -81,7 +81,7 @@ class Allocator:
         """Never again match the first page of `key`, or anything that follows it."""
         self.index.drop(key, 0)
         for chain in self.copies:  # they get the suspect bytes, but may have no pin yet that would show it
-            if chain.key.label(0) == key.label(0):
+            if chain.key.same_first_page(key):
                 chain.discard()
 
     def stats(self) -> Stats:

@@ -75,7 +75,8 @@ class KVCache:
         self._allocator = Allocator(num_pages, self.page_size, Watcher(clock))
         self.num_pages = self._allocator.num_pages
         self.ledger = self._allocator.ledger
-        self._set_weights(weights_version)
+        self.weights_version = text(weights_version, "weights_version")
+        self._described = layout.whole.describe() if layout else None
         self._live: set[Sequence] = set()
         self._rows = Rows(self.page_size)
         self._batch: list[Sequence] = []
@@ -91,9 +92,9 @@ class KVCache:
             self._planes = Planes(self.pool)
             if tier is not None:
                 tier.attach(self.pool, self.ledger, model, weights_version)
-            if tier is not None and not tier.write_through:
-                self._cleaner = Cleaner(self._allocator, tier.store, self.page_size, self.key_lookahead)
-                self._allocator.index.listener = self._cleaner
+                if not tier.write_through:
+                    self._cleaner = Cleaner(self._allocator, tier.store, self.page_size, self.key_lookahead)
+                    self._allocator.index.listener = self._cleaner
 
     def match(
         self,
@@ -240,17 +241,17 @@ class KVCache:
         """Never again match this sequence's pages, or any that follow from them, in any tier."""
         chain = self._checked([seq])[0]._chain
         chain.discard()
-        if chain.num_published or seq.cached_tokens:
+        if chain.num_published:
             self._allocator.discard(chain.key)
             if self.tier is not None:
-                self.tier.discard(chain.key)
+                self.tier.discard(chain.key, seq._weights_version)
 
     def invalidate(self, weights_version: str) -> None:
         """Start afresh under new weights. Nothing begun before this call matches or is published."""
         text(weights_version, "weights_version")
         if self.tier is not None:
             self.tier.invalidate(weights_version)
-        self._set_weights(weights_version)
+        self.weights_version = weights_version
         self._allocator.index.clear()
 
     def poll(self) -> None:
@@ -267,9 +268,8 @@ class KVCache:
         self._notice()
         return {"device": self._counters.snapshot(self._allocator), **(self.tier.tier_stats() if self.tier else {})}
 
-    def _set_weights(self, version: str) -> None:
-        self.weights_version = text(version, "weights_version")
-        self._scope = json.dumps([self.model, version, self.layout.whole.describe() if self.layout else None])
+    def _scope(self, weights_version: str) -> str:
+        return json.dumps([self.model, weights_version, self._described])
 
     def _notice(self) -> None:
         if self.auto_poll:

@@ -14,6 +14,9 @@ from kvcache.key import Key
 from kvcache.ledger import Pages
 
 OnPublish = Callable[[Key, Pages], Fence | None]
+# Storing a tail costs time for its whole prefix. So while more may come, a tail waits until the prefix is at most
+# this many times as long, which keeps a decode's total cost linear in its length.
+MAX_PREFIX_PER_TAIL = 32
 
 
 class _Commit(NamedTuple):
@@ -31,6 +34,7 @@ class Chain:
 
     __slots__ = (
         "_allocator",
+        "_batching",
         "_commits",
         "_in_use",
         "_load",
@@ -69,6 +73,7 @@ class Chain:
         self._in_use = True
         self._store = store
         self._storing = False
+        self._batching = store is not None
         self._load: Fence | None = None
 
     @property
@@ -105,6 +110,7 @@ class Chain:
     def commit_copy(self, num_pages: int, copied: Fence) -> None:
         """The first commit of a chain whose pages come from another pool, and not from computing."""
         self._allocator.copies[self] = None
+        self._batching = False
         self.commit(num_pages, num_pages, copied)
 
     def commit_load(self, num_pages: int, loaded: Fence) -> None:
@@ -126,6 +132,8 @@ class Chain:
     def close(self, after: Fence | None) -> None:
         allocator = self._allocator
         allocator.num_held -= self.num_pages - self.num_published + allocator.index.retire(self.pin)
+        if after is None and self._batching:
+            self._end_batching()
         if after is not None or self._commits or self._storing:
             allocator.lingering[self] = allocator.ledger.watcher.clock()
         if after is None:
@@ -159,7 +167,10 @@ class Chain:
 
     def _write_back(self) -> None:
         """One at a time: what is published meanwhile goes in the next, so no page is copied twice."""
-        if self._store and not self._storing and self._num_stored < self.num_published and self._publishable():
+        num_new = self.num_published - self._num_stored
+        if self._batching and num_new * MAX_PREFIX_PER_TAIL < self._num_stored:
+            return
+        if self._store and not self._storing and num_new and self._publishable():
             self._num_stored = self.num_published
             if (stored := self._store(self.key, self.table[: self.num_published])) is not None:
                 self._storing = True
@@ -172,7 +183,13 @@ class Chain:
 
     def _end_use(self) -> None:
         self._in_use = False
+        if self._batching:
+            self._end_batching()
         self._settle()
+
+    def _end_batching(self) -> None:
+        self._batching = False
+        self._write_back()
 
     def _settle(self) -> None:
         if self._in_use:

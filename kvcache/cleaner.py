@@ -31,7 +31,10 @@ class Cleaner:
         allocator = self._allocator
         wanted = max(allocator.num_pages // 4, allocator.largest_allocation)
         while self._unsaved and allocator.num_free + allocator.index.num_evictable - self._num_unsaved < wanted:
-            path = next(iter(self._unsaved)).path()
+            coldest = next(iter(self._unsaved))
+            if allocator.index.loading(coldest):  # a twin's run can follow pages whose load has yet to succeed
+                return
+            path = coldest.path()
             for node in path:  # a copy is of the whole prefix
                 self.on_taken(node)
             self._store(self._key(path), Node.pages_of(path))

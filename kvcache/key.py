@@ -84,6 +84,9 @@ class Key:
         tokens = bytes(self.span(page, page + 1))
         return (tokens, self.marks[page]) if page in self.marks else tokens
 
+    def same_first_page(self, other: "Key") -> bool:
+        return self.label(0) == other.label(0)
+
     def next_mark(self, page: int) -> int:
         marked = self._marked
         return sys.maxsize if page >= marked[-1] else marked[bisect_right(marked, page)]

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 class Sequence:
     """Made by `KVCache.acquire`. After `release`, every use raises `StaleHandle`."""
 
-    __slots__ = ("_cache", "_chain", "_num_cached", "_num_fixed", "_num_reserved", "_row", "_scope")
+    __slots__ = ("_cache", "_chain", "_num_cached", "_num_fixed", "_num_reserved", "_row", "_weights_version")
 
     def __init__(self, cache: "KVCache", chain: Chain, num_cached: int, num_reserved: int) -> None:
         self._cache = cache
         self._chain = chain
-        self._scope = cache._scope
+        self._weights_version = cache.weights_version
         self._num_cached = num_cached
         self._num_reserved = num_reserved
         self._num_fixed = num_cached // cache.page_size  # pages that are matched or committed
@@ -126,7 +126,7 @@ class Sequence:
 
     def digest(self) -> bytes:
         """A SHA-256 name for this KV: its model, weights version, layout, namespace, extra keys and tokens."""
-        return self._live().key.digest(self._scope)
+        return self._live().key.digest(self._cache._scope(self._weights_version))
 
     def _live(self) -> Chain:
         """The chain, with the tokens from `step` in its key."""

@@ -92,8 +92,11 @@ class Tier(Protocol):
 
     def prefetch(self, key: Key, limit: int, timeout_s: float, notice: Callable[[], object]) -> Prefetch: ...
 
-    def discard(self, key: Key) -> None:
-        """Forget the first page of `key` and all that follows it, copies in flight included."""
+    def discard(self, key: Key, weights_version: str) -> None:
+        """Forget the first page of `key` and all that follows it, copies in flight included.
+
+        The version is the one that its pages were computed under. A store may have them from before an `invalidate`.
+        """
 
     def invalidate(self, weights_version: str) -> None:
         """Match nothing of another version, copies in flight included."""

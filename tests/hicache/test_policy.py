@@ -6,83 +6,10 @@ import pytest
 from hicache import HostTier, StoreError, prefetch
 from kvcache import InvalidArgument, InvalidState, KVCache, Layout, Shard
 from kvcache.key import Key
-from stress.choices import Choices
-from stress.faulty import FaultyStore
-from stress.model import LAYOUT, PAGE_BYTES, PAGE_SIZE, Forward, Job, Model
-from stress.sim import Node, SimDevice, World
+from stress.model import LAYOUT, PAGE_BYTES, PAGE_SIZE
+from stress.sim import Node, SimDevice
 from stress.sim.store import Platter, SimStore
-from stress.workload import Request
-
-
-def job(*pages, namespace=""):
-    """These whole pages, and one token more."""
-    return Job("r", "r", Request(np.array([*pages, 999]), PAGE_SIZE, len(pages) * PAGE_SIZE + 1, 0), namespace)
-
-
-class Worker:
-    def __init__(self, world, num_pages=8, num_host_pages=32, policy="write-through", **platters):
-        self.world, self.node = world, Node(world, "worker")
-        self.stores = {name: SimStore(self.node, platter, name, name == "disk") for name, platter in platters.items()}
-        below = [FaultyStore(store, world.faults) for store in self.stores.values()]
-        self.tier = HostTier(num_host_pages, below=below, policy=policy)
-        self.model = Model("worker", SimDevice(self.node), num_pages, self.tier, clock=world.clock)
-        self.cache = self.model.cache
-        self.node.on_wake = self.cache.poll
-
-    def run(self, duration_s=5.0, until=lambda: False):
-        self.cache.poll()
-        self.world.run(duration_s, until)
-        self.cache.poll()
-
-    def start(self, job):
-        seq = self.cache.acquire(job.prompt, job.namespace)
-        forward = Forward(self.model, job, seq, seq.cached_tokens, len(seq))
-        forward.launch()
-        seq.commit()
-        return seq, forward
-
-    def fetch(self, job, timeout_s=100):
-        fetching = self.cache.prefetch(job.prompt, job.namespace, timeout_s=timeout_s)
-        self.run(200, lambda: fetching.done)
-        return {name: tokens // PAGE_SIZE for name, tokens in fetching.hits.items()}
-
-    def serve(self, job):
-        """Returns the pages that hit."""
-        self.fetch(job)
-        seq, forward = self.start(job)
-        cached, output = seq.cached_tokens // PAGE_SIZE, seq.fence()
-        seq.release()
-        self.run()
-        assert output.succeeded and forward.story is None
-        return cached
-
-    def hits(self, job):
-        return {name: n // PAGE_SIZE for name, n in self.cache.match(job.prompt, job.namespace).hits.items() if n}
-
-    def evict(self):
-        """Overwrite every page of the device pool, publishing nothing."""
-        filler = job(*range(500, 499 + self.cache.num_pages))
-        seq = self.cache.acquire(filler.prompt)
-        Forward(self.model, filler, seq, 0, len(seq)).launch()
-        seq.release()
-        self.run()
-
-    def stats(self, tier):
-        return self.cache.tier_stats()[tier]
-
-
-@pytest.fixture(params=range(3))
-def world(request):
-    world = World(Choices(request.param))
-    yield world
-    assert world.num_races == 0
-
-
-@pytest.fixture
-def disk(world):
-    """It has pages 1 to 6, from a worker that has gone."""
-    Worker(world, disk=(platter := Platter(64))).serve(job(1, 2, 3, 4, 5, 6))
-    return platter
+from tests.hicache.sim import Worker, job
 
 
 def test_a_prefix_comes_back_from_disk_after_a_restart(world, disk):
