@@ -10,24 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcache.allocator import Allocator, Stats
+from kvcache.batches import Batches
 from kvcache.chain import Chain
 from kvcache.checks import Integers, integer, integers, text
 from kvcache.cleaner import Cleaner
 from kvcache.device import Device, Pool
-from kvcache.errors import (
-    InvalidArgument,
-    InvalidState,
-    InvalidType,
-    OutOfPages,
-    SequenceTooLong,
-)
+from kvcache.errors import InvalidArgument, InvalidState, InvalidType, OutOfPages, SequenceTooLong
 from kvcache.fence import After, Fence, all_of, as_fence
 from kvcache.geometry import Geometry
 from kvcache.index import Node
 from kvcache.key import ExtraKey, Key
 from kvcache.layout import Layout
+from kvcache.ledger import Pages
 from kvcache.planes import Kernel, Planes
-from kvcache.rows import Rows
 from kvcache.sequence import Sequence
 from kvcache.tier import Counters, Prefetch, Tier, TierStats
 from kvcache.timers import seconds
@@ -77,10 +72,7 @@ class KVCache:
         self.ledger = self._allocator.ledger
         self.weights_version = text(weights_version, "weights_version")
         self._described = layout.whole.describe() if layout else None
-        self._live: set[Sequence] = set()
-        self._rows = Rows(self.page_size)
-        self._batch: list[Sequence] = []
-        self._batch_rows = np.empty(0, np.int64)
+        self._batches = Batches(self.page_size, self._allocate, self._notice)
         self._counters = Counters()
         self._cleaner: Cleaner | None = None
         self._on_publish = tier.store if tier is not None and tier.write_through else None
@@ -167,53 +159,20 @@ class KVCache:
         if self.tier is not None:
             self._load(self.tier, chain, depth, reach)
         seq = Sequence(self, chain, reach * size, num_reserved)
-        self._live.add(seq)
+        self._batches.live.add(seq)
         return seq
 
     def reserve(self, seqs: Iterable[Sequence], lengths: Integers) -> NDArray[np.int64]:
         """Give each sequence slots up to its total length in `lengths`. Returns the new slots, in order."""
-        batch, stops = self._checked(seqs), integers(lengths, "lengths").tolist()
-        if len(batch) != len(stops) or min(stops, default=0) < 0:
-            raise InvalidArgument("lengths must hold one non-negative length for each sequence")
-        self._notice()
-        starts = [seq.reserved_tokens for seq in batch]
-        self._reserve(batch, stops)
-        # Plain ranges, one for each page, since most reservations are a few tokens in one page.
-        size, firsts, counts = self.page_size, [], []
-        for seq, start, stop in zip(batch, starts, stops, strict=True):
-            table = seq._chain.table
-            while start < stop:
-                count = min(stop - start, size - start % size)
-                firsts.append(table.item(start // size) * size + start % size)
-                counts.append(count)
-                start += count
-        runs = np.array(counts, np.int64)
-        slots: NDArray[np.int64] = (np.array(firsts, np.int64) - runs.cumsum() + runs).repeat(runs)
-        return slots + np.arange(len(slots))
+        return self._batches.reserve(seqs, lengths)
 
     def step(self, seqs: Iterable[Sequence], tokens: Integers) -> NDArray[np.int64]:
         """Name one more token for each sequence, and return their slots."""
-        batch, new = _listed(seqs), integers(tokens, "tokens")
-        if len(batch) != len(new):
-            raise InvalidArgument(f"{len(new)} tokens for {len(batch)} sequences")
-        if batch != self._batch:
-            self._set_batch(batch)
-        self._notice()
-        rows = self._rows
-        if unaimed := [batch[place] for place in rows.unaimed(self._batch_rows)]:
-            positions = [len(seq) for seq in unaimed]
-            self._reserve(unaimed, [position + 1 for position in positions])
-            for seq, position in zip(unaimed, positions, strict=True):
-                rows.aim(seq._row, seq._chain.table.item(position // self.page_size))
-        return rows.push(self._batch_rows, new)
+        return self._batches.step(seqs, tokens)
 
     def block_table(self, seqs: Iterable[Sequence]) -> NDArray[np.int32]:
         """A row of page ids for each sequence, padded with page 0."""
-        chains = [seq._chain for seq in self._checked(seqs, distinct=False)]
-        table = np.zeros((len(chains), max((chain.num_pages for chain in chains), default=0)), np.int32)
-        for row, chain in enumerate(chains):
-            table[row, : chain.num_pages] = chain.pages
-        return table
+        return self._batches.block_table(seqs)
 
     def tensor(self, layer: int, component: str) -> "torch.Tensor":
         """A plane of the pool, shaped (num_pages + 1, page_size, num_heads, head_dim), with no copy.
@@ -239,7 +198,7 @@ class KVCache:
 
     def discard(self, seq: Sequence) -> None:
         """Never again match this sequence's pages, or any that follow from them, in any tier."""
-        chain = self._checked([seq])[0]._chain
+        chain = self._batches.checked([seq])[0]._chain
         chain.discard()
         if chain.num_published:
             self._allocator.discard(chain.key)
@@ -331,44 +290,11 @@ class KVCache:
         self.poll()
         return False
 
-    def _reserve(self, batch: list[Sequence], lengths: list[int]) -> None:
-        size = self.page_size
-        counts = [max(-(-n // size) - seq._chain.num_pages, 0) for seq, n in zip(batch, lengths, strict=True)]
-        if needed := sum(counts):
-            self._check_length(max(lengths))
-            if not self._has_room(needed, not self.auto_poll):
-                self._has_room(needed, last_try=True)
-            pages, start = self._allocator.allocate(needed), 0
-            for seq, count in zip(batch, counts, strict=True):
-                if count:
-                    seq._chain.extend(pages[start : start + count])
-                    start += count
-        for seq, length in zip(batch, lengths, strict=True):
-            seq._num_reserved = max(seq._num_reserved, length)
-
-    def _checked(self, seqs: Iterable[Sequence], distinct: bool = True) -> list[Sequence]:
-        batch = _listed(seqs)
-        for seq in batch:
-            if not isinstance(seq, Sequence):
-                raise InvalidType(f"expected a Sequence, not {type(seq).__name__}")
-            if seq not in self._live:
-                seq._live()
-                raise InvalidArgument("this sequence belongs to another cache")
-        if distinct and len(set(batch)) != len(batch):
-            raise InvalidArgument("a sequence is in the batch twice")
-        return batch
-
-    def _set_batch(self, batch: list[Sequence]) -> None:
-        for seq in self._checked(batch):
-            if seq._row < 0:
-                seq._row = self._rows.add(len(seq))
-        self._batch, self._batch_rows = batch, np.array([seq._row for seq in batch], np.int64)
-
-    def _forget(self, seq: Sequence) -> None:
-        self._live.remove(seq)
-        if seq._row >= 0:
-            self._rows.remove(seq._row)
-            self._set_batch([])
+    def _allocate(self, needed: int, longest: int) -> Pages:
+        self._check_length(longest)
+        if not self._has_room(needed, not self.auto_poll):
+            self._has_room(needed, last_try=True)
+        return self._allocator.allocate(needed)
 
     def _after_compute(self, after: After) -> Fence | None:
         fence = as_fence(after)
@@ -397,11 +323,3 @@ def _check_parts(layout: Layout | None, device: Device | None, tier: Tier | None
         raise InvalidArgument("tensors and tiers need both a Layout and a device, such as HostDevice()")
     if tier is not None and not hasattr(tier, "attach"):
         raise InvalidType(f"tier must be a tier, such as hicache.HostTier(num_pages), not {type(tier).__name__}")
-
-
-def _listed(seqs: Iterable[Sequence]) -> list[Sequence]:
-    try:
-        members = iter(seqs)
-    except TypeError:
-        raise InvalidType(f"expected a list of sequences, not {type(seqs).__name__}") from None
-    return list(members)

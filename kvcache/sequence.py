@@ -75,7 +75,7 @@ class Sequence:
         key, new = self._live().key, integers(tokens, "tokens")
         self._cache._notice()
         if len(new):
-            self._cache._reserve([self], [len(key) + len(new)])
+            self._cache._batches.grow([self], [len(key) + len(new)])
             key.data += new.data
             self._changed()
 
@@ -111,7 +111,7 @@ class Sequence:
         chain, cache = self._live(), self._cache
         fence = cache._after_compute(after)
         cache._notice()
-        cache._forget(self)
+        cache._batches.forget(self)
         chain.close(fence)
 
     def fence(self, *, after: After = None) -> Fence:
@@ -133,10 +133,10 @@ class Sequence:
         chain = self._chain
         if not chain.pin.live:
             raise StaleHandle("this sequence has been released")
-        if self._row >= 0 and (length := self._cache._rows.flush(self._row, chain.key)):
+        if self._row >= 0 and (length := self._cache._batches.rows.flush(self._row, chain.key)):
             self._num_reserved = max(self._num_reserved, length)
         return chain
 
     def _changed(self) -> None:
         if self._row >= 0:
-            self._cache._rows.reset(self._row, len(self._chain.key))
+            self._cache._batches.rows.reset(self._row, len(self._chain.key))

@@ -1,0 +1,108 @@
+"""The live sequences of a cache, and the calls that act on many of them at once: all or nothing."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.checks import Integers, integers
+from kvcache.errors import InvalidArgument, InvalidType
+from kvcache.ledger import Pages
+from kvcache.rows import Rows, Vector
+from kvcache.sequence import Sequence
+
+
+class Batches:
+    def __init__(self, page_size: int, allocate: Callable[[int, int], Pages], notice: Callable[[], None]) -> None:
+        """`allocate` takes a number of pages and the longest sequence's length, and may raise `OutOfPages`."""
+        self.live: set[Sequence] = set()
+        self.rows = Rows(page_size)
+        self._page_size, self._allocate, self._notice = page_size, allocate, notice
+        self._batch: list[Sequence] = []  # of the last step, since the next is usually the same
+        self._batch_rows: Vector = np.empty(0, np.int64)
+
+    def reserve(self, seqs: Iterable[Sequence], lengths: Integers) -> Vector:
+        batch, stops = self.checked(seqs), integers(lengths, "lengths").tolist()
+        if len(batch) != len(stops) or min(stops, default=0) < 0:
+            raise InvalidArgument("lengths must hold one non-negative length for each sequence")
+        self._notice()
+        starts = [seq.reserved_tokens for seq in batch]
+        self.grow(batch, stops)
+        # Plain ranges, one for each page, since most reservations are a few tokens in one page.
+        size, firsts, counts = self._page_size, [], []
+        for seq, start, stop in zip(batch, starts, stops, strict=True):
+            table = seq._chain.table
+            while start < stop:
+                count = min(stop - start, size - start % size)
+                firsts.append(table.item(start // size) * size + start % size)
+                counts.append(count)
+                start += count
+        runs = np.array(counts, np.int64)
+        slots: Vector = (np.array(firsts, np.int64) - runs.cumsum() + runs).repeat(runs)
+        return slots + np.arange(len(slots))
+
+    def step(self, seqs: Iterable[Sequence], tokens: Integers) -> Vector:
+        batch, new = _listed(seqs), integers(tokens, "tokens")
+        if len(batch) != len(new):
+            raise InvalidArgument(f"{len(new)} tokens for {len(batch)} sequences")
+        if batch != self._batch:
+            self._set_batch(batch)
+        self._notice()
+        rows = self.rows
+        if unaimed := [batch[place] for place in rows.unaimed(self._batch_rows)]:
+            positions = [len(seq) for seq in unaimed]
+            self.grow(unaimed, [position + 1 for position in positions])
+            for seq, position in zip(unaimed, positions, strict=True):
+                rows.aim(seq._row, seq._chain.table.item(position // self._page_size))
+        return rows.push(self._batch_rows, new)
+
+    def block_table(self, seqs: Iterable[Sequence]) -> NDArray[np.int32]:
+        chains = [seq._chain for seq in self.checked(seqs, distinct=False)]
+        table = np.zeros((len(chains), max((chain.num_pages for chain in chains), default=0)), np.int32)
+        for row, chain in enumerate(chains):
+            table[row, : chain.num_pages] = chain.pages
+        return table
+
+    def grow(self, batch: list[Sequence], lengths: list[int]) -> None:
+        size = self._page_size
+        counts = [max(-(-n // size) - seq._chain.num_pages, 0) for seq, n in zip(batch, lengths, strict=True)]
+        if needed := sum(counts):
+            pages, start = self._allocate(needed, max(lengths)), 0
+            for seq, count in zip(batch, counts, strict=True):
+                if count:
+                    seq._chain.extend(pages[start : start + count])
+                    start += count
+        for seq, length in zip(batch, lengths, strict=True):
+            seq._num_reserved = max(seq._num_reserved, length)
+
+    def checked(self, seqs: Iterable[Sequence], distinct: bool = True) -> list[Sequence]:
+        batch = _listed(seqs)
+        for seq in batch:
+            if not isinstance(seq, Sequence):
+                raise InvalidType(f"expected a Sequence, not {type(seq).__name__}")
+            if seq not in self.live:
+                seq._live()
+                raise InvalidArgument("this sequence belongs to another cache")
+        if distinct and len(set(batch)) != len(batch):
+            raise InvalidArgument("a sequence is in the batch twice")
+        return batch
+
+    def forget(self, seq: Sequence) -> None:
+        self.live.remove(seq)
+        if seq._row >= 0:
+            self.rows.remove(seq._row)
+            self._set_batch([])
+
+    def _set_batch(self, batch: list[Sequence]) -> None:
+        for seq in self.checked(batch):
+            if seq._row < 0:
+                seq._row = self.rows.add(len(seq))
+        self._batch, self._batch_rows = batch, np.array([seq._row for seq in batch], np.int64)
+
+
+def _listed(seqs: Iterable[Sequence]) -> list[Sequence]:
+    try:
+        members = iter(seqs)
+    except TypeError:
+        raise InvalidType(f"expected a list of sequences, not {type(seqs).__name__}") from None
+    return list(members)
