@@ -8,13 +8,17 @@ import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from kvcache import Unavailable
+from transport.errors import LinkError
 from transport.links.rdma import gpu, verbs
 from transport.links.rdma.gpu import Gpu
+from transport.links.rdma.inbound import RdmaInbound
 from transport.links.rdma.nic import register
+from transport.links.rdma.receiving import ReceivingEnd
 
 HEADER = next(iter(sorted(Path("/usr/local").glob("cuda*/include/cuda.h"))), None)
 POOL = SimpleNamespace(address=0x7F00_0000_0000 + 512, array=SimpleNamespace(nbytes=5 << 30), gpu=1)
@@ -123,3 +127,12 @@ def test_a_pool_that_cannot_be_registered_says_how_to_fix_it(driver, fake_verbs)
         register(None, POOL, driver.gpu())
     with pytest.raises(Unavailable, match="ulimit -l"):
         register(None, POOL, None)
+
+
+def test_an_acknowledged_grant_is_not_let_go_if_the_flush_fails():
+    gpu = mock.Mock(**{"flush.side_effect": LinkError("cannot flush")})
+    inbound = RdmaInbound(lambda: ReceivingEnd(mock.Mock(), [], gpu))
+    window = inbound.open(tuple)
+    with pytest.raises(LinkError, match="stay held"):
+        window.close()
+    assert not inbound.lanes

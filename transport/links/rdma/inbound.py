@@ -108,6 +108,8 @@ class _Window:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            if not any(fence and fence.succeeded for fence in (self._landed, self._revoked)):
-                self._end.flush()  # the proof was the sender's word, which covers the NIC but not the GPU
+            # Without either fence the proof was the sender's word, which covers the NIC but not the GPU.
+            flushed = any(fence and fence.succeeded for fence in (self._landed, self._revoked)) or self._end.flush()
             self._inbound.give_back(self._ticket.lane)
+            if not flushed:  # returning would let the caller free the pages
+                raise LinkError("the GPU could not flush the NIC's writes, so this grant's pages stay held")
