@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -40,13 +41,20 @@ class Launch:
 
 
 class Child:
-    def __init__(self, launch: Launch, folder: Path) -> None:
-        """`folder` is for its disk tier."""
+    def __init__(self, launch: Launch, folder: Path | None) -> None:
+        """`folder` is for its disk tier, if it has one."""
         self.pipe, theirs = _CONTEXT.Pipe()
         self._outbox = ThreadPoolExecutor(1)  # a frozen child reads nothing, which must not block the parent
         self._process = _CONTEXT.Process(target=_serve, args=(theirs, launch, folder), daemon=True)
-        self._process.start()
-        theirs.close()
+        started = self._outbox.submit(self._start)  # on that thread, no signal's handler can cut it short
+        try:
+            started.result()
+        except BaseException:
+            if started.exception() is None:  # interrupted, and nobody else knows of this child
+                self.kill()
+            raise
+        finally:
+            theirs.close()
 
     def send(self, order: tuple[Any, ...]) -> None:
         if order[0] == "signal" and self._process.pid is not None:
@@ -60,6 +68,12 @@ class Child:
         self._process.close()
         self._outbox.shutdown()
         self.pipe.close()
+
+    def _start(self) -> None:
+        """Ctrl-C goes to the whole process group, and is the parent's to handle. Children inherit this mask."""
+        resource_tracker.ensure_running()  # first, since starting it clears the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        self._process.start()
 
 
 def _gate_second_write(pipe: "Connection[Any, Any]") -> Any:
@@ -85,15 +99,14 @@ def _gate_second_write(pipe: "Connection[Any, Any]") -> Any:
     return mock.patch.object(Delivery, "_post", gated_post)
 
 
-def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path | None) -> None:
     spec, faults = launch.spec, Faults(Choices(launch.seed), launch.fault_rates)
     told = faults.counts.copy()
     with ExitStack() as stack, suppress(EOFError, ConnectionError):  # the parent has gone
         stack.enter_context(variant(launch.mutant))
         if spec.gated:
             stack.enter_context(_gate_second_write(pipe))
-        disk = FaultyStore(DiskTier(folder, spec.num_disk_pages * PAGE_BYTES), faults) if spec.num_disk_pages else None
+        disk = FaultyStore(DiskTier(folder, spec.num_disk_pages * PAGE_BYTES), faults) if folder else None
         try:
             model = make_model(spec, launch.make_device(), disk)
             engine = make_engine(spec, model, LossyNetwork(launch.network, faults), lambda r: pipe.send(("report", r)))

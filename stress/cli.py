@@ -2,7 +2,9 @@
 
 import json
 import logging
+import signal
 import sys
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +25,7 @@ from stress.setting import DEFAULT_LINKS, Setting
 from stress.traces import TraceError, read_trace
 
 DEFAULT_REQUESTS = 1000
+_BROKEN_PIPE_STATUS = 141  # what a shell reports for SIGPIPE
 
 app = typer.Typer(
     help="Reproduce KV-cache races, and stress the fenced cache. Exit status: 0 as expected, 1 a finding, 2 bad input.",
@@ -66,7 +69,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 def repro(
     scenarios: Annotated[list[str] | None, typer.Argument(help="By default, the two reported races.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every scenario.")] = False,
-    runs: Annotated[int | None, typer.Option(min=1, help="Runs of each variant in each case.")] = None,
+    runs: Annotated[
+        int | None, typer.Option(min=1, help=f"For each row. By default {DEFAULT_RUNS['sim']} on sim.")
+    ] = None,
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
     rdma_devices: DevicesOption = None,
@@ -84,12 +89,12 @@ def repro(
     for name in dict.fromkeys(names):
         results[name] = reproduce(name, setting, seed, runs or DEFAULT_RUNS[backend])
         if not as_json:
-            render.print_repro(_console(), name, results[name], setting)
+            render.print_repro(_Console(), name, results[name], setting)
     as_expected = all(variant.as_expected for variants in results.values() for variant in variants)
     if as_json:
-        print(json.dumps(render.repro_json(results, setting, seed)))
+        _print_json(render.repro_json(results, setting, seed))
     elif as_expected:
-        _console().print("As expected: every mutant showed its fault, and the real code showed none.")
+        _Console().print("As expected: every mutant showed its fault, and the real code showed none.")
     raise typer.Exit(0 if as_expected else 1)
 
 
@@ -117,7 +122,7 @@ def stress(
         raise InvalidArgument("--tiers is none, host, or host,disk: pages reach the disk through host memory")
     setting = _setting(backend, link, rdma_devices, host, prefill_host, prefill_python)
     workload = read_trace(trace, requests) if trace else coding_agents(requests or DEFAULT_REQUESTS, seed)
-    errors = _console(stderr=True)
+    errors = _Console(stderr=True)
     with (
         setting.open(variant, seed, FAULT_RATES) as opened,
         Progress(
@@ -142,9 +147,9 @@ def stress(
 
         result = Cluster(opened, workload, chosen).run(show)
     if as_json:
-        print(json.dumps(render.stress_json(result, setting, seed)))
+        _print_json(render.stress_json(result, setting, seed))
     else:
-        render.print_stress(_console(), result, setting)
+        render.print_stress(_Console(), result, setting)
     raise typer.Exit(0 if result.found.clean else 1)
 
 
@@ -152,22 +157,32 @@ def stress(
 def list_scenarios(as_json: JsonOption = False) -> None:
     """List the scenarios and their mutants."""
     if as_json:
-        print(json.dumps(render.list_json()))
+        _print_json(render.list_json())
     else:
-        render.print_list(_console())
+        render.print_list(_Console())
 
 
 @app.command()
 def doctor(as_json: JsonOption = False) -> None:
     """Say which devices and links work on this machine, and how to get the rest."""
     if as_json:
-        print(json.dumps(render.doctor_json(examine())))
+        _print_json(render.doctor_json(examine()))
     else:
-        render.print_doctor(_console(), examine())
+        render.print_doctor(_Console(), examine())
 
 
-def _console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+class _Console(Console):
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        with suppress(SystemExit):  # its status is 1, which here means a finding
+            super().on_broken_pipe()
+        sys.exit(_BROKEN_PIPE_STATUS)
+
+
+def _print_json(report: dict[str, Any]) -> None:
+    _Console().out(json.dumps(report))
 
 
 def _known(name: str, known: Any, kind: str) -> str:
@@ -185,6 +200,9 @@ def _setting(
 
 def main() -> None:
     logging.basicConfig(level=logging.ERROR)
+    for number in signal.Signals:  # unwind as for Ctrl-C, so that no frozen worker or folder is left
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, frame: sys.exit(128 + received))
     try:
         app(prog_name="kvfence")
     except (InvalidArgument, Unavailable, TraceError) as error:

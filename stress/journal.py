@@ -37,19 +37,27 @@ class Journal:
 
 def _story(everything: list[Entry], reader: Actor, page: int, plane: str) -> list[str]:
     entries = [entry for entry in everything if entry.plane in (None, plane) and page in entry.pages]
-    allocations = [n for n, entry in enumerate(entries) if entry.verb == "allocated"] or [0]
-    owner = entries[allocations[-1]].actor if entries else reader
-    writers = [entry.actor for entry in entries[allocations[-1] :] if entry.verb == "wrote"]
-    late = next((writer for writer in reversed(writers) if writer.request not in (None, owner.request)), None)
-    start = next((n for n in reversed(allocations) if late and entries[n].actor.request == late.request), None)
-    shown = entries[allocations[-1] if start is None else start :]
-    lines = [line for line, _ in groupby(_line(entry, page) for entry in shown)]
+    start, cause = _cause(entries, reader, page, plane)
+    lines = [line for line, _ in groupby(_line(entry, page) for entry in entries[start:])]
     if len(lines) > MAX_STORY_LINES:
         lines[4 : 5 - MAX_STORY_LINES] = ["..."]
-    lines.append(f"{reader} read page {page}, {plane}, and got wrong bytes")
-    if late is not None:
-        return [*lines, f"Missing ordering: the write by {late} must stop before {owner.name} frees page {page}."]
-    return [*lines, f"Missing ordering: the load of page {page}, {plane}, must finish before {reader.name} reads it."]
+    return [*lines, f"{reader} read page {page}, {plane}, and got wrong bytes", cause]
+
+
+def _cause(entries: list[Entry], reader: Actor, page: int, plane: str) -> tuple[int, str]:
+    """The entry at which the story starts, and its last line. An ordering is named only if the entries show it."""
+    allocations = [n for n, entry in enumerate(entries) if entry.verb == "allocated"]
+    last = allocations[-1] if allocations else 0
+    writers = [entry.actor for entry in entries[last:] if entry.verb == "wrote"]
+    earlier = {entries[n].actor.request: n for n in allocations[:-1]}
+    for writer in reversed(writers):
+        start = earlier.get(writer.request, last)
+        owner = entries[last].actor
+        if writer.request != owner.request and any(entry.verb == "freed" for entry in entries[start:last]):
+            return start, f"Missing ordering: the write by {writer} must stop before {owner.name} frees page {page}."
+    if not writers and any(entry.verb == "queued a load" for entry in entries[last:]):
+        return last, f"Missing ordering: the load of page {page}, {plane}, must finish before {reader.name} reads it."
+    return last, "The cause was not observed."
 
 
 def _line(entry: Entry, page: int) -> str:

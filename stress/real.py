@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from multiprocessing.connection import wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,7 +48,11 @@ class HostBackend:
         self._hook: Hook = lambda server, name: None
         self._timers = Timers(time.monotonic)
         self._resources = ExitStack()
-        self.folder = Path(self._resources.enter_context(TemporaryDirectory(prefix="kvfence-")))  # for disk tiers
+
+    @cached_property
+    def _folder(self) -> Path:
+        """For disk tiers. A run without one makes no folder, so an interrupt during its removal can leave none."""
+        return Path(self._resources.enter_context(TemporaryDirectory(prefix="kvfence-")))
 
     @staticmethod
     def make_device() -> HostDevice | CudaDevice:
@@ -66,7 +71,8 @@ class HostBackend:
         remote = self.remote if spec.role == "prefill" else None
         network = replace(self.network, host=remote.host) if remote else self.network
         launch = Launch(spec, self.make_device, network, self.mutant, self.choose(1 << 16), self.faults.rates)
-        child = RemoteChild(launch, remote) if remote else Child(launch, self.folder / spec.name)
+        folder = self._folder / spec.name if spec.num_disk_pages and not remote else None
+        child = RemoteChild(launch, remote) if remote else Child(launch, folder)
         self.servers.append(server := HostServer(self, spec, child, listen))
         return server
 
@@ -109,7 +115,7 @@ class HostBackend:
             servers = {server.pipe: server for server in self.servers}
             ready = wait(servers, STEP_WAIT_S)
             for pipe, server in servers.items():
-                if pipe in ready and not pipe.closed:
+                if pipe in ready and not pipe.closed and pipe.poll():  # an earlier listener may have read it
                     server.read()
             for engine in self._engines:
                 engine.step()

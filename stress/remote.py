@@ -49,8 +49,9 @@ def _relay() -> None:
     orders: Connection[Any, Any] = Connection(os.dup(0), writable=False)
     reports: Connection[Any, Any] = Connection(os.dup(1), readable=False)
     os.dup2(sys.stderr.fileno(), 1)  # whatever a library prints must stay out of the pipe
-    with TemporaryDirectory(prefix="kvfence-") as folder, suppress(EOFError, ConnectionError):
-        child = Child(orders.recv()[1], Path(folder) / "disk")
+    with TemporaryDirectory(prefix="kvfence-") as folder, suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        launch = orders.recv()[1]
+        child = Child(launch, Path(folder) / "disk" if launch.spec.num_disk_pages else None)
         try:
             while True:
                 if child.pipe in wait([orders, child.pipe]):

@@ -23,6 +23,18 @@ def _table(*columns: str, numbers_from: int = 99) -> Table:
     return table
 
 
+def _print_counts(console: Console, table: Table) -> None:
+    """A terminal too narrow for the table gets a sentence for each row, since a folded number reads as two."""
+    if console.measure(table, options=console.options.update_width(1000)).maximum <= console.width:
+        console.print(table)
+        return
+    for row, *cells in zip(table.rows, *(column.cells for column in table.columns), strict=True):
+        named = list(zip(cells, table.columns, strict=True))
+        names = ", ".join(str(cell) for cell, column in named if column.justify == "left")
+        counts = ", ".join(f"{cell} {column.header}" for cell, column in named if column.justify == "right")
+        console.print(f"{names}: {counts}" if names else counts, style=row.style)
+
+
 def _counts(found: Findings, setting: Setting) -> list[str]:
     races = f"{found.races:,}" if setting.checks_order else "n/a"
     return [f"{found.corrupt:,}", races, f"{found.leaked_pages:,}", f"{found.hung:,}"]
@@ -60,12 +72,13 @@ def print_repro(console: Console, name: str, variants: list[Variant], setting: S
     for variant in variants:
         for case, found in variant.cases.items():
             table.add_row(variant.name, case, *_counts(found, setting), style="green" if found.clean else "red")
-    console.print(table)
+    _print_counts(console, table)
     surprises = [variant for variant in variants if not variant.as_expected]
     for variant in [variant for variant in (*surprises, *variants) if variant.total.story][:1]:
         _story(console, f"One failure, under {variant.name}:", variant.total.story)
     for variant in surprises:
-        what = "The real code has a finding." if variant.name == FENCED else f"{variant.name} did not show its fault."
+        missed = f"{variant.name} did not show its fault in the runs sampled."
+        what = "The real code has a finding." if variant.name == FENCED else missed
         console.print(f"\nNot as expected: {what}", style="bold red")
     console.print()
 
@@ -89,7 +102,7 @@ def print_stress(console: Console, result: Result, setting: Setting) -> None:
     table = _table("requests", "completed", "aborted", "corrupt", "races", "leaked pages", "hung", numbers_from=0)
     totals = (f"{count:,}" for count in (result.requests, result.completed, result.aborted))
     table.add_row(*totals, *_counts(result.found, setting), style="green" if result.found.clean else "red")
-    console.print(table)
+    _print_counts(console, table)
     shares = ", ".join(f"{count / result.prompt_tokens:.1%} from the {tier}" for tier, count in result.hits.items())
     console.print(f"\nPrompt tokens: {result.prompt_tokens:,}; hits at prefill: {shares or 'none'}.")
     console.print(f"Faults: {', '.join(f'{count:,} {kind}' for kind, count in result.faults.items()) or 'none'}.")

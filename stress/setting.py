@@ -34,6 +34,8 @@ class Setting:
                 "two machines need --host, --prefill-host and --prefill-python, --backend host or cuda, "
                 "and --link rdma or tcp"
             )
+        if self.rdma_devices and (self.backend == "sim" or self.link != "rdma"):
+            raise InvalidArgument("--rdma-device needs --link rdma, and --backend host or cuda")
         if self.backend == "cuda":
             Gpu(0)  # says what is missing
         if self.backend == "host" and self.link == "cuda-ipc":

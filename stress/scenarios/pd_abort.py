@@ -51,6 +51,8 @@ def run(backend: Backend, case: str) -> Findings:
 
     on_time = backend.wait(lambda: b_ready() or only_prefill_can_help())
     if case == STALLED:
+        if backend.revocable and decode.worker.stats().revocations and not slow.stalled:
+            on_time = False  # the pages came back only once the stall had ended
         filled = b_ready()
         if slow.resume() and filled:  # real links do not report their accesses, so note the two that were seen
             journal.note(Actor("prefill-2's link", "B"), "wrote", decode.requests["B"].transfer.pages)
@@ -65,9 +67,11 @@ def run(backend: Backend, case: str) -> Findings:
 
     found = backend.findings()
     found.hung = int(not on_time or ("completed", "B") not in reports)
-    found.leaked_pages = decode.model.num_leaked() + sum(s.num_leaked() for s in [healthy, slow][: 1 + (case != DEAD)])
+    leaks = {server.spec.name: server.num_leaked() for server in ([healthy] if case == DEAD else [healthy, slow])}
+    leaks["decode"] = decode.model.num_leaked()
+    found.leaked_pages = sum(leaks.values())
     if (corrupt := reports.get(("corrupt", "B"))) is not None:
         found.corrupt, found.story = 1, corrupt.story
     elif found.leaked_pages:
-        found.story = [f"decode still holds {found.leaked_pages} pages for request A, whose prefill worker is dead."]
+        found.story = [f"{count} pages of {name} never came back." for name, count in leaks.items() if count]
     return found

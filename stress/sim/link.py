@@ -44,17 +44,15 @@ class SimLink:
         self.closed = False
         self.revoked: set[int] = set()
         self.outbounds: dict[int, _Outbound] = {}
-        self._id = node.world.serial()
-        node.world.links[self._id] = self
+        self.number = node.world.serial()
+        node.world.links[self.number] = self
 
     def describe(self) -> bytes:
-        return pack(self._id)
+        return pack(self.number)
 
     def connect(self, description: bytes) -> "_Outbound":
         outbound = _Outbound(self, self._find(unpack(description, int)))
-        number = self.node.world.serial()
-        outbound.description = pack((self._id, number))
-        self.outbounds[number] = outbound
+        self.outbounds[outbound.number] = outbound
         return outbound
 
     def accept(self, description: bytes) -> "_Inbound":
@@ -68,7 +66,7 @@ class SimLink:
         for outbound in self.outbounds.values():
             outbound.close()
         self.node.world.run(math.inf, lambda: not any(out.num_writes for out in self.outbounds.values()))
-        self.node.world.links.pop(self._id, None)
+        self.node.world.links.pop(self.number, None)
 
     def _find(self, link_id: int) -> "SimLink":
         if (link := self.node.world.links.get(link_id)) is None:
@@ -77,10 +75,10 @@ class SimLink:
 
 
 class _Outbound:
-    description: bytes
-
     def __init__(self, link: SimLink, peer: SimLink) -> None:
         self.link, self.peer = link, peer
+        self.number = link.node.world.serial()
+        self.description = pack((link.number, self.number))
         self.closed = False
         self.num_writes = 0
         self.landed = NO_CLOCK
@@ -97,6 +95,7 @@ class _Outbound:
 
     def close(self) -> None:
         self.closed = True
+        self.link.node.world.forget_later(self.link.outbounds, self.number)
 
 
 class _Writer:

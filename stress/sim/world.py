@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvcache import Fence
 from kvcache.fence import DerivedFence
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Task = Callable[[], object]
 _JITTER = (1, 0, 1, 2, 8)
 _TEARDOWN_S = 0.05
+_FORGET_S = 30.0  # longer than any message is delayed
 
 
 class World:
@@ -49,6 +50,10 @@ class World:
         else:
             self._serial += 1
             heapq.heappush(self._timers, (time, self._serial, task))
+
+    def forget_later(self, table: dict[int, Any], key: int) -> None:
+        """Drop what has ended, once no message can name it. It would keep a dead worker's pools alive."""
+        self.at(self.now + _FORGET_S, lambda: table.pop(key, None))
 
     def jittered(self, duration_s: float) -> float:
         """When something that usually takes this long, and starts now, ends."""
@@ -110,6 +115,9 @@ class Node:
         self.stalled_until = 0.0
         for memory in self.memories:
             memory.forget()
+        for number, link in self.world.links.items():
+            if link.node is self:
+                self.world.forget_later(self.world.links, number)
         self.world.at(self.world.jittered(_TEARDOWN_S), lambda: setattr(self, "exited", True))
 
     def _wake(self) -> None:

@@ -1,4 +1,9 @@
+import os
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +18,7 @@ import pytest
         ("stress --mutant nonsense", "choose from free-on-abort"),
         ("stress --tiers disk", "through host memory"),
         ("stress --tiers tape", "no tier is called 'tape'"),
+        ("stress --rdma-device mlx5_0", "--rdma-device needs"),
         ("stress --requests 0", "--requests"),
         ("stress --trace no-such-file", "no-such-file"),
     ],
@@ -44,3 +50,20 @@ def test_list_names_every_mutant_under_its_scenario(kvfence):
     assert sorted(under) == sorted(mutant["name"] for mutant in listed["mutants"]) and len(under) == 5
     text = kvfence("list").stdout
     assert all(name in text for name in under)
+
+
+@pytest.mark.parametrize("arguments", ["list", "list --json"])
+def test_a_reader_that_has_gone_is_not_a_finding(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        command = [sys.executable, "-m", "stress.cli", *arguments.split()]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, cwd=Path(__file__).parents[2])
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_a_narrow_ascii_terminal_gets_whole_names_and_numbers(kvfence):
+    env = os.environ | {"COLUMNS": "30", "PYTHONIOENCODING": "ascii"}
+    text = " ".join(kvfence("repro", "pd-abort", "--runs", 3, env=env).stdout.split())
+    assert "ack-only, dead prefill: 0 corrupt runs, 0 races, 12 leaked pages, 3 hung" in text
+    assert "1 requests, 1 completed" in " ".join(kvfence("stress", "--requests", 1, env=env).stdout.split())

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from kvcache.fence import PolledFence
 from stress import cli, mutants
 from stress.choices import Choices
 from stress.repro import reproduce
@@ -97,7 +98,18 @@ def test_a_mutant_that_shows_nothing_is_not_as_expected(monkeypatch):
 
 
 def test_a_finding_in_the_real_code_is_exit_status_1(monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
     monkeypatch.setattr("sys.argv", ["kvfence", "repro", "hicache-read-before-ready", "--runs", "10"])
     with mutants.variant("no-layer-wait"), pytest.raises(SystemExit, match="1"):
         cli.main()
     assert "The real code has a finding" in capsys.readouterr().out
+
+
+def test_a_revocation_that_waits_for_the_stalled_peer_is_a_finding(monkeypatch):
+    """It ends when the peer exits or answers, so no page leaks."""
+    monkeypatch.setattr(
+        "stress.sim.link._Window.revoke", lambda w: PolledFence(lambda: w._inbound.outbound.link.node.exited)
+    )
+    with Setting().open("fenced", seed=0) as backend:
+        found = SCENARIOS["pd-abort"].run(backend, "stalled prefill")
+    assert (found.hung, found.leaked_pages) == (1, 0)

@@ -1,11 +1,17 @@
+import gc
 import json
 
+import numpy as np
 import pytest
 
 from kvcache import KVCache
-from stress.cluster import Cluster
+from stress.backend import Spec
+from stress.cluster import NUM_DECODE, NUM_PREFILL, Cluster
+from stress.model import Job
 from stress.setting import Setting
+from stress.sim.memory import SimMemory
 from stress.traces import read_trace
+from stress.workload import Request
 
 CLEAN = {"corrupt": 0, "races": 0, "leaked_pages": 0, "hung": 0}
 MOONCAKE = "mooncake/conversation_trace.jsonl"
@@ -101,3 +107,26 @@ def test_the_mooncake_trace(kvfence, traces, requests):
 def test_the_coding_agent_traces(kvfence, traces, requests):
     check_clean(kvfence("stress", "--trace", traces / "coding-agent", "--requests", requests, "--json"), requests)
     check_clean(kvfence("stress", "--trace", traces / "coding-agent/trace_0012.json", "--json"), 14)
+
+
+def test_the_simulator_lets_go_of_crashed_workers(small_trace):
+    with Setting(link="shm").open("fenced", 0, {"crash": 0.1}) as backend:
+        result = Cluster(backend, read_trace(small_trace, 100), {"none"}).run()
+        backend.world.run(100)
+        gc.collect()
+        pools = [item for item in gc.get_objects() if type(item) is SimMemory and item._world is backend.world]
+    assert result.faults["crash"] > 2 and len(pools) == NUM_PREFILL + NUM_DECODE
+
+
+@pytest.mark.timeout(15)
+def test_the_router_does_not_wait_for_a_message_that_a_listener_has_taken():
+    """A listener that asks for a new worker's address reads that worker's pipe."""
+    with Setting("host", "shm").open("fenced", seed=0) as backend:
+        addresses = []
+        decode = backend.server(Spec("decode", "decode", 4), lambda report: addresses.append(prefill.address))
+        prefill = backend.server(Spec("prefill", "prefill", 4), addresses.append)
+        other = backend.server(Spec("other", "prefill", 4), addresses.append)
+        assert decode.address == ""
+        decode.submit(Job("A", "A", Request(np.array([0]), 64, 64, 1)), other.address)
+        assert decode.pipe.poll(20) and prefill.pipe.poll(20)
+        assert backend.wait(lambda: addresses)
