@@ -11,6 +11,7 @@ from stress.model import Job, Model
 from stress.outcome import Findings
 
 TIMEOUTS = Timeouts(abort_s=0.25, retry_s=0.05, check_s=0.5)
+STALL_S = 1.0  # longer than an abort's deadline
 Listener = Callable[[Report], object]
 
 

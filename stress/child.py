@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -16,9 +17,9 @@ from unittest import mock
 from hicache import DiskTier
 from kvcache import Device, Fence, KVFenceError
 from stress.assemble import make_engine, make_model
-from stress.backend import Spec
+from stress.backend import STALL_S, Spec
 from stress.choices import Choices, Faults
-from stress.engine import PrefillEngine
+from stress.engine import PrefillEngine, Report
 from stress.faulty import FaultyStore, LossyNetwork
 from stress.model import PAGE_BYTES
 from stress.mutants import variant
@@ -99,6 +100,19 @@ def _gate_second_write(pipe: "Connection[Any, Any]") -> Any:
     return mock.patch.object(Delivery, "_post", gated_post)
 
 
+def _stall_before_writes(engine: PrefillEngine, faults: Faults, pipe: "Connection[Any, Any]") -> Any:
+    """Now and then, stall between deciding on a write and posting it. A signal from outside rarely falls there."""
+    post = Delivery._post
+
+    def stalling_post(delivery: Delivery, start: Callable[[], Fence]) -> None:
+        if delivery.running and delivery.offer is not None and faults.fires("stall-before-write"):
+            pipe.send(("report", Report("stalling", engine.name_of(delivery.offer))))
+            time.sleep(STALL_S)
+        post(delivery, start)
+
+    return mock.patch.object(Delivery, "_post", stalling_post)
+
+
 def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path | None) -> None:
     spec, faults = launch.spec, Faults(Choices(launch.seed), launch.fault_rates)
     told = faults.counts.copy()
@@ -113,6 +127,8 @@ def _serve(pipe: "Connection[Any, Any]", launch: Launch, folder: Path | None) ->
         except KVFenceError as error:
             pipe.send(("cannot start", str(error)))
             return
+        if isinstance(engine, PrefillEngine):
+            stack.enter_context(_stall_before_writes(engine, faults, pipe))
         pipe.send(("address", engine.address if isinstance(engine, PrefillEngine) else ""))
         while True:
             engine.step(STEP_WAIT_S)

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from stress.backend import Backend, Server, Spec
+from stress.backend import STALL_S, Backend, Server, Spec
 from stress.engine import Report
 from stress.model import PAGE_SIZE, Job
 from stress.outcome import Findings
@@ -17,7 +17,6 @@ from stress.workload import Request, Workload
 NUM_PREFILL, NUM_DECODE = 3, 2
 NUM_CLIENTS = 24
 POOL_IN_LONGEST_REQUESTS = 3
-STALL_S = 1.0  # longer than an abort's deadline
 RESTART_S = 0.2
 PATIENT_S = 30.0
 IMPATIENT_S = (0.002, 0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
@@ -30,6 +29,7 @@ FAULT_RATES = {
     "congestion": 0.01,  # of writes
     "cancel": 0.005,
     "stall": 0.005,
+    "stall-before-write": 0.005,  # in real processes, where the others fire as prefill begins
     "crash": 0.0006,
     "send-error": 0.001,
     "load-error": 0.002,  # of copies
@@ -150,6 +150,8 @@ class Cluster:
         elif (flight := self._flights.get(report.name)) is not None:
             if report.kind == "admitted":  # as in SGLang, prefill starts once decode has pages
                 flight.prefill.submit(flight.job)
+            elif report.kind == "stalling":
+                flight.decode.cancel(report.name)
             else:
                 self._end(flight, report.kind == "completed")
 

@@ -8,6 +8,7 @@ from kvcache import Fence, OperationFailed, OutOfPages, Prefetch, Sequence
 from kvcache.watcher import Watcher
 from kvfence import DecodeRequest, DecodeWorker, PrefillJob, PrefillWorker
 from stress.model import PAGE_SIZE, Forward, Job, Model
+from transport import Offer
 
 CHUNK_TOKENS = 16384
 MAX_PREFILLING = 4
@@ -19,7 +20,7 @@ PREFETCH_S = 0.5
 class Report:
     """What an engine tells the router."""
 
-    kind: str  # "admitted", "hits", "corrupt", "completed" or "aborted"
+    kind: str  # "admitted", "hits", "stalling", "corrupt", "completed" or "aborted"
     name: str
     hits: dict[str, int] = field(default_factory=dict)
     story: list[str] = field(default_factory=list)
@@ -65,6 +66,9 @@ class PrefillEngine(Engine):
             prefetch.cancel()
         if name in self._open:
             self._open[name].abort()
+
+    def name_of(self, offer: Offer) -> str:
+        return next(name for job, name in self._names.items() if job.fence is offer.fence)
 
     def step(self, wait_s: float = 0) -> None:
         for sent in self.worker.poll(wait_s):

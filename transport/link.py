@@ -76,7 +76,10 @@ class Window(Protocol):
         """
 
     def close(self) -> None:
-        """Called once there is proof that the writes have stopped, which may be before a revocation ends."""
+        """Called once there is proof that the writes have stopped, which may be before a revocation ends.
+
+        Raises `LinkError` if bytes that have reached this machine may still be on their way to the pool.
+        """
 
 
 class Inbound(Protocol):

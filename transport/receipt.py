@@ -9,7 +9,7 @@ from kvcache import Fence
 from kvcache.fence import PolledFence
 from kvcache.timers import Timer
 from transport import machines
-from transport.endpoint import Endpoint
+from transport.endpoint import Endpoint, log
 from transport.errors import LinkError, TransferError
 from transport.link import Extents
 from transport.machines import Event, Receiving
@@ -118,8 +118,13 @@ class Receipt:
 
     def stop(self) -> None:
         self.stop_asking()
-        self._window.close()
-        self._session.remove(self._number)
+        try:
+            self._window.close()
+        except LinkError as error:  # a fault of this machine's GPU: with no proof, the pages drain for good
+            log.error("a transfer from %s cannot be ended: %s", self._session.address, error)
+            return
+        finally:
+            self._session.remove(self._number)
         self._transfer.on_receipt_stopped(self)
 
     def _watch(self, fence: Fence, callback: Callable[[], object]) -> None:

@@ -175,6 +175,7 @@ class Served:
     def start(self, *blocks):
         """Acquire a page for each block, and queue the forward pass."""
         seq = self.cache.acquire((job := self.job(*blocks)).prompt)
+        self.model.acquired(job, seq)
         forward = Forward(self.model, job, seq, seq.cached_tokens, len(seq))
         forward.launch()
         return seq, forward

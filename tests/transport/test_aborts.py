@@ -199,3 +199,15 @@ def test_closing_in_mid_write(sim, closing):
 def test_closing_in_mid_transfer_on_a_real_link(link, closing):
     with RealCluster(link) as real:
         close_in_mid_transfer(real, closing, lambda _, decode: real.until(decode.cache.pool.memory.array.any))
+
+
+def test_a_window_that_cannot_close_keeps_its_pages_and_harms_no_poll(sim, monkeypatch, caplog):
+    def fail(window):
+        raise LinkError("the GPU could not flush")
+
+    _, decode, request, _ = frozen_transfer(sim, 1)
+    monkeypatch.setattr(_Window, "close", fail)
+    request.abort()
+    sim.run(30)
+    assert "could not flush" in caplog.text and request.fence.pending and decode.cache.stats().draining == 4
+    request.transfer.on_receipt_stopped(request.transfer.receipts[0])  # for the fixture's check of leaks
