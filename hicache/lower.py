@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hicache.checksum import num_leading
 from hicache.store import Store, StoreError, page_keys
 from kvcache import Fence
 from kvcache.ledger import Pages
@@ -140,7 +141,7 @@ class Lower:
         if (salt := self.store.salt(names[0], create=False)) is None:
             return []
         keys = page_keys(salt, names[start:])
-        return keys[: [*self.store.present(keys), False].index(False)]
+        return keys[: num_leading(self.store.present(keys))]
 
     def _track(self, fence: Fence, then: Callable[[], object]) -> None:
         def end() -> None:

@@ -58,10 +58,8 @@ class Allocator:
 
     def shortage(self, needed: int, node: Node | None = None, depth: int = 0) -> tuple[int, int, int]:
         """The arguments of `OutOfPages`. A cached page that a copy still reads counts as draining here."""
-        available, matched = (
-            self.available(needed, node, depth),
-            self.index.num_unpinned(node or self.index.root, depth),
-        )
+        available = self.available(needed, node, depth)
+        matched = self.index.num_unpinned(node or self.index.root, depth)
         return needed, available, self.num_pages - self.num_held - matched - available
 
     def allocate(self, count: int) -> Pages:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvcache import Geometry, InvalidArgument, InvalidState, Ledger, Pool, Shard
+from kvcache import Fence, Geometry, InvalidArgument, InvalidState, Ledger, Pool, Shard
 from kvcache.checks import text
 from kvcache.fence import PolledFence
 from kvcache.timers import Timer, Timers, seconds
 from kvcache.watcher import Watcher
-from transport.errors import BadMessage, Refused
+from transport.errors import BadMessage, Refused, TransferError
 from transport.link import Link
 from transport.messages import MAX_NAME_LENGTH, Identity, Message, decode, encode
 from transport.timeouts import Timeouts
@@ -136,6 +136,14 @@ class Endpoint(ABC):
         if not request_id.isprintable():
             raise InvalidArgument("a request id must be printable text")
         return self.timeouts.request_s if timeout_s is None else seconds(timeout_s, "timeout_s")
+
+    def on_stopped(self, fence: Fence, error: TransferError | None) -> None:
+        """There is proof that a transfer touches its pages no more, so the fence that holds them stops."""
+        self.counts["open"] -= 1
+        if error is None:
+            fence.succeed()
+        else:
+            fence.fail(error)
 
     def unique_name(self) -> str:
         self._serial += 1

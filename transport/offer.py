@@ -77,7 +77,7 @@ class Offer:
         self.error = error or Aborted("the prefill worker aborted the request")
         self._decide("failed")
         if self._num_stopped == len(self.deliveries):
-            self._stop()
+            self._sender.on_stopped(self.fence, self.error)
         for delivery in self.deliveries.values():
             delivery.step(Event.ABORT, self.error)
 
@@ -86,7 +86,7 @@ class Offer:
         if self._num_stopped == (self.num_ranks if self.error is None else len(self.deliveries)):
             if self.error is None:
                 self._decide("completed")
-            self._stop()
+            self._sender.on_stopped(self.fence, self.error)
 
     def _planes(self, layers: Iterable[int] | None) -> Iterable[int]:
         if layers is None:
@@ -125,10 +125,3 @@ class Offer:
         self._timeout.cancel()
         self._sender.counts[outcome] += 1
         self._sender.on_decided(self)
-
-    def _stop(self) -> None:
-        self._sender.counts["open"] -= 1
-        if self.error is None:
-            self.fence.succeed()
-        else:
-            self.fence.fail(self.error)

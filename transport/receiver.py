@@ -52,7 +52,7 @@ class Transfer:
             if (peer := self._receiver.peers.get(source)) is not None:
                 peer.waiting.pop(self._on_greeted, None)
         if not self.receipts:
-            self._stop()
+            self._receiver.on_stopped(self.fence, self.error)
         for receipt in list(self.receipts):
             receipt.step(Event.CANCEL)
 
@@ -65,7 +65,7 @@ class Transfer:
         if not self.receipts:
             if self.error is None:
                 self._decide("completed")
-            self._stop()
+            self._receiver.on_stopped(self.fence, self.error)
 
     def _on_greeted(self, error: TransferError | None) -> None:
         if error is not None or self.error is not None:
@@ -107,13 +107,6 @@ class Transfer:
         self._receiver.counts[outcome] += 1
         del self._receiver.transfers[self]
         self._on_outcome()
-
-    def _stop(self) -> None:
-        self._receiver.counts["open"] -= 1
-        if self.error is None:
-            self.fence.succeed()
-        else:
-            self.fence.fail(self.error)
 
 
 def _share(layout: Layout, routes: list[Route]) -> list[list[int]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hicache.checksum import num_leading
 from hicache.store import SALT_BYTES, Store
 from kvcache import Fence, Pool
 from kvcache.ledger import Pages
@@ -69,7 +70,7 @@ class SimStore(Store):
 
     def read(self, keys: Sequence[bytes], pages: Pages) -> tuple[int, str | None]:
         stored = self._platter.pages
-        count = [*(bool(stored.get(key)) for key in keys), False].index(False)
+        count = num_leading([bool(stored.get(key)) for key in keys])
         self._touch(pages[:count], write=True)
         data = b"".join(stored[key] for key in keys[:count])
         self._rows[pages[:count]] = np.frombuffer(data, np.uint8).reshape(count, self._page_bytes)
