@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 from hicache import DiskTier, HostTier
-from kvfence.canary import PATHS, Reference
+from kvfence.canary import PATHS, CanaryReference
 from kvfence.reference import (
     DEFAULT_MODEL,
     Cluster,
@@ -104,8 +104,8 @@ def measure(cluster, model, options):
         ClusterProber(cluster, "d", "p", evict=True),
         default_canaries(model),
     )
-    whole = Reference.record(prober, canaries, max_tolerance=float("inf"))
-    singles = [Reference(whole.setup, whole.tolerance, [answer]) for answer in whole.answers]
+    whole = CanaryReference.record(prober, canaries, max_tolerance=float("inf"))
+    singles = [CanaryReference(whole.setup, whole.tolerance, [answer]) for answer in whole.answers]
     donor, damaged, clean = donor_pages(model, len(canaries[0].prompt) // 16), defaultdict(list), []
     paths = {kind: itertools.cycle(PATHS[1:]) for kind in KINDS} | {None: itertools.cycle(PATHS)}
     plan = [*KINDS] * options.trials + [None] * options.clean

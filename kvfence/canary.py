@@ -54,7 +54,7 @@ class Prober(Protocol):
 
 
 class Audit(Protocol):
-    """What `kvfence.sampler.audit_sampler` returns."""
+    """What `audit_sampler` returns."""
 
     @property
     def passed(self) -> bool: ...
@@ -68,7 +68,7 @@ class Result(msgspec.Struct, frozen=True):
     differences: tuple[str, ...] = ()  # the keys in which the worker's setup is not the reference's
 
 
-class Report(msgspec.Struct, frozen=True):
+class CanaryReport(msgspec.Struct, frozen=True):
     results: list[Result]
     tolerance: float
 
@@ -85,7 +85,7 @@ class Report(msgspec.Struct, frozen=True):
         return list(dict.fromkeys(result.path for result in self.results if result.outcome in outcomes))
 
 
-class Reference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class CanaryReference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a healthy worker of one setup answers, and how far its answers differ from each other."""
 
     setup: dict[str, str]
@@ -116,14 +116,14 @@ class Reference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
         return cls(draft.setup, tolerance, draft.answers)
 
-    def check(self, prober: Prober, paths: Iterable[str] | None = None) -> Report:
+    def check(self, prober: Prober, paths: Iterable[str] | None = None) -> CanaryReport:
         """Probe with every canary, by default on all of the worker's paths."""
         available = list(prober.paths)
         chosen = available if paths is None else list(paths)
         if not chosen or not set(chosen) <= set(available):
             raise InvalidArgument(f"paths must be some of this worker's: {', '.join(available)}")
         results = [self._probe(prober, number, path) for path in chosen for number in range(len(self.answers))]
-        return Report(results, self.tolerance)
+        return CanaryReport(results, self.tolerance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         body = msgspec.json.encode(self)
@@ -173,7 +173,7 @@ class Diagnosis(msgspec.Struct, frozen=True):
         return not self.faults and "cold" not in self.unchecked
 
 
-def diagnose(report: Report, audit: Audit | None = None, num_misrouted: int | None = None) -> Diagnosis:
+def diagnose(report: CanaryReport, audit: Audit | None = None, num_misrouted: int | None = None) -> Diagnosis:
     """Say where the fault lies. `num_misrouted` is the rise in the router's `misrouted` since the last diagnosis.
 
     Probes read log-probabilities, which no sampler touches, and a worker with another setup is never scored. So
@@ -206,6 +206,6 @@ class _File(msgspec.Struct):
     reference: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def _digest(reference: Reference) -> str:
+def _digest(reference: CanaryReference) -> str:
     """Of the values, in a binary form, so that reformatting the file does not change it."""
     return hashlib.sha256(msgspec.msgpack.encode(reference, order="sorted")).hexdigest()

@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from kvcache import KVCache, Unavailable
-from kvfence.monitors import Monitors
 from kvfence.worker import Worker
 
-try:
-    from prometheus_client import REGISTRY, CollectorRegistry, Metric
-    from prometheus_client.registry import Collector
-except ImportError:
-    raise Unavailable("metrics need prometheus-client: install kvfence's `metrics` extra") from None
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry, Metric
+
+    from kvfence.monitors import Monitors
 
 _Sample = tuple[str, dict[str, str], float]
 _FAMILIES = {
@@ -38,19 +37,19 @@ _MONITOR_FAMILIES = {
 }
 
 
-class Metrics(Collector):
+class Metrics:
     """Call `update` from the thread that owns the cache. A scrape reads the last update, and never the cache."""
 
-    def __init__(self, source: KVCache | Worker, registry: CollectorRegistry = REGISTRY) -> None:
+    def __init__(self, source: KVCache | Worker, registry: "CollectorRegistry | None" = None) -> None:
         self._worker = source if isinstance(source, Worker) else None
         self._cache = source.cache if isinstance(source, Worker) else source
         self.update()
-        registry.register(self)
+        _register(self, registry)
 
     def update(self) -> None:
         self._samples = list(self._sample())
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator["Metric"]:
         return _metrics(_FAMILIES, self._samples)
 
     def _sample(self) -> Iterator[_Sample]:
@@ -76,14 +75,14 @@ class Metrics(Collector):
             yield from _by("peers", {}, "link", Counter(transfers.links.values()))
 
 
-class MonitorMetrics(Collector):
+class MonitorMetrics:
     """It needs no `update`: a scrape only reads counters, in a dict whose keys never change."""
 
-    def __init__(self, monitors: Monitors, registry: CollectorRegistry = REGISTRY) -> None:
+    def __init__(self, monitors: "Monitors", registry: "CollectorRegistry | None" = None) -> None:
         self._monitors = monitors
-        registry.register(self)
+        _register(self, registry)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator["Metric"]:
         return _metrics(_MONITOR_FAMILIES, self._sample())
 
     def _sample(self) -> Iterator[_Sample]:
@@ -93,7 +92,17 @@ class MonitorMetrics(Collector):
         yield from _by("monitor_enabled", {}, "monitor", {name: int(name in enabled) for name in alarms})
 
 
-def _metrics(kinds: Mapping[str, tuple[str, str]], samples: Iterable[_Sample]) -> Iterator[Metric]:
+def _register(collector: Metrics | MonitorMetrics, registry: "CollectorRegistry | None") -> None:
+    try:
+        from prometheus_client import REGISTRY
+    except ImportError:
+        raise Unavailable("metrics need prometheus-client: pip install '.[metrics]'") from None
+    (registry or REGISTRY).register(collector)
+
+
+def _metrics(kinds: Mapping[str, tuple[str, str]], samples: Iterable[_Sample]) -> Iterator["Metric"]:
+    from prometheus_client import Metric
+
     families = {name: Metric(f"kvfence_{name}", text, kind) for name, (kind, text) in kinds.items()}
     for name, labels, value in samples:
         family = families[name]

@@ -1,5 +1,7 @@
 """The examples, and the code in the docs, run as they are written."""
 
+import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -47,5 +49,28 @@ def test_a_page_s_heavy_code_runs_in_order(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], (file, anchor)
+
+
+def test_the_docs_and_examples_import_only_what_a_package_exports():
+    sources = [python_in(page, "(?:py|python)") for page in PAGES]
+    sources += [example.read_text() for example in (ROOT / "examples").glob("*.py")]
+    imported = {
+        (node.module, alias.name)
+        for source in sources
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.ImportFrom) and (ROOT / node.module.split(".")[0] / "py.typed").exists()
+        for alias in node.names
+    }
+    assert ("kvcache", "KVCache") in imported
+    assert {(module, name) for module, name in imported if name not in exports(module)} == set()
+
+
+def exports(package):
+    module = importlib.import_module(package)
+    return getattr(module, "__all__", ()) if hasattr(module, "__path__") else ()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kvcache import InvalidArgument, InvalidState, OperationFailed
-from kvfence.canary import MARGIN, MIN_TOLERANCE, PATHS, BadReference, Canary, Observation, Reference, diagnose
+from kvfence.canary import MARGIN, MIN_TOLERANCE, PATHS, BadReference, Canary, CanaryReference, Observation, diagnose
 
 CANARIES = [Canary([1, 2, 3], [4]), Canary([5, 6], [7, 8])]
 GOOD, BAD = SimpleNamespace(passed=True), SimpleNamespace(passed=False)
@@ -35,12 +35,12 @@ class Scripted:
 
 @pytest.fixture
 def reference():
-    return Reference.record(Scripted(host=1e-3), CANARIES)
+    return CanaryReference.record(Scripted(host=1e-3), CANARIES)
 
 
 def test_the_tolerance_follows_the_platform_s_noise(reference):
     assert reference.tolerance == pytest.approx(MARGIN * 1e-3)
-    assert Reference.record(Scripted(), CANARIES).tolerance == MIN_TOLERANCE
+    assert CanaryReference.record(Scripted(), CANARIES).tolerance == MIN_TOLERANCE
     assert reference.check(Scripted(disk=-0.007)).passed
     assert not reference.check(Scripted(disk=-0.009)).passed
 
@@ -48,7 +48,7 @@ def test_the_tolerance_follows_the_platform_s_noise(reference):
 @pytest.mark.parametrize("step", [0.5, math.nan, "cached", OperationFailed()])
 def test_a_faulty_worker_is_no_reference(step):
     with pytest.raises(InvalidState, match="disk path"):
-        Reference.record(Scripted(disk=step), CANARIES)
+        CanaryReference.record(Scripted(disk=step), CANARIES)
 
 
 @pytest.mark.parametrize("error", [1, math.nan, -math.inf])
@@ -58,7 +58,7 @@ def test_a_deviation_fails_and_its_pages_are_dropped(reference, error):
 
 
 def test_an_answer_of_another_length_deviates(reference):
-    longer = Reference(reference.setup, 1.0, [(CANARIES[0], [-0.6, -2.0, -3.0])])
+    longer = CanaryReference(reference.setup, 1.0, [(CANARIES[0], [-0.6, -2.0, -3.0])])
     assert longer.check(Scripted()).paths("deviated") == list(PATHS)
 
 
@@ -95,9 +95,9 @@ def test_a_worker_that_took_no_path_is_not_called_healthy(reference):
 
 def test_a_reference_survives_saving_and_reformatting(reference, tmp_path):
     reference.save(file := tmp_path / "canaries.json")
-    assert Reference.load(file) == reference and list(tmp_path.iterdir()) == [file]
+    assert CanaryReference.load(file) == reference and list(tmp_path.iterdir()) == [file]
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2, sort_keys=True))
-    assert Reference.load(file) == reference
+    assert CanaryReference.load(file) == reference
 
 
 def test_no_truncated_or_altered_file_gives_another_reference(reference, tmp_path):
@@ -106,10 +106,10 @@ def test_no_truncated_or_altered_file_gives_another_reference(reference, tmp_pat
     for n in range(len(whole)):
         file.write_bytes(whole[:n])
         with pytest.raises(BadReference, match=r"canaries\.json"):
-            Reference.load(file)
+            CanaryReference.load(file)
         file.write_bytes(whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :])
         try:
-            assert Reference.load(file) == reference  # a float's last digit may not matter
+            assert CanaryReference.load(file) == reference  # a float's last digit may not matter
         except BadReference:
             continue
 
@@ -126,7 +126,7 @@ def test_other_files_are_refused(tmp_path, content, message):
     if content is not None:
         (tmp_path / "file").write_text(content)
     with pytest.raises(BadReference, match=message):
-        Reference.load(tmp_path / "file")
+        CanaryReference.load(tmp_path / "file")
 
 
 def test_bad_calls(reference):
@@ -134,16 +134,16 @@ def test_bad_calls(reference):
         with pytest.raises(InvalidArgument):
             reference.check(Scripted(), paths)
     with pytest.raises(InvalidArgument):
-        Reference.record(Scripted(), [])
+        CanaryReference.record(Scripted(), [])
 
 
 def test_another_engine_s_arrays_are_recorded_saved_and_loaded(tmp_path):
     worker = SimpleNamespace(paths=PATHS, probe=lambda canary, path: Observation(path, np.float32([-0.1, -2]), {}))
-    Reference.record(worker, [Canary(np.arange(16), [np.int32(1)])]).save(tmp_path / "canaries.json")
-    assert Reference.load(tmp_path / "canaries.json").check(worker).passed
+    CanaryReference.record(worker, [Canary(np.arange(16), [np.int32(1)])]).save(tmp_path / "canaries.json")
+    assert CanaryReference.load(tmp_path / "canaries.json").check(worker).passed
 
 
 @pytest.mark.parametrize(("limit", "canary"), [(4096, CANARIES[0]), ("4096", Canary([1], [])), (object(), CANARIES[0])])
 def test_what_could_not_be_loaded_is_not_recorded(limit, canary):
     with pytest.raises(InvalidArgument, match="malformed"):
-        Reference.record(Scripted(limit), [canary])
+        CanaryReference.record(Scripted(limit), [canary])

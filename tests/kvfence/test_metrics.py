@@ -1,9 +1,11 @@
+import sys
+
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from hicache import DiskTier, HostTier
-from kvcache import Fence, HostDevice, KVCache, Layout
-from kvfence import DecodeWorker
-from kvfence.metrics import Metrics
+from kvcache import Fence, HostDevice, KVCache, Layout, Unavailable
+from kvfence import DecodeWorker, Metrics
 
 TOKENS = range(770_000, 770_009)
 
@@ -46,3 +48,9 @@ def test_a_real_disk_serves_a_restarted_cache_and_is_counted(tmp_path):
     assert registry.get_sample_value("kvfence_missed_tokens_total", {"tier": "device", "reason": "absent"}) == 9
     assert registry.get_sample_value("kvfence_transfers_total", {"outcome": "completed"}) == 0
     assert b"secret" not in generate_latest(registry)
+
+
+def test_without_prometheus_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    with pytest.raises(Unavailable, match=r"\[metrics\]"):
+        Metrics(KVCache(4, 4))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvfence.canary import PATHS, Canary, Reference, diagnose
+from kvfence.canary import PATHS, Canary, CanaryReference, diagnose
 from kvfence.monitors import Monitors, Thresholds
 from kvfence.reference import DEFAULT_MODEL, ClusterProber, Engine
 from kvfence.router import NoWorker, Router
@@ -47,7 +47,7 @@ def test_a_router_whose_affinity_leads_into_the_long_pool_is_caught(tiny, tiny_f
     with pools(tiny) as cluster:
         router, choose = cluster.router, cluster.router._choose
         prober = ClusterProber(cluster, "d-short", "p-short")
-        reference = Reference.record(prober, CANARIES)
+        reference = CanaryReference.record(prober, CANARIES)
         (long,) = cluster.generate([prompt + [1] * SHORT], 4)
         (short,) = cluster.generate([prompt], 12)
         assert [request.placements[0].workers for request in (long, short)] == [(*LIMITS,)[2:], (*LIMITS,)[:2]]
@@ -73,7 +73,7 @@ def test_a_long_context_worker_listed_in_the_short_pool_serves_none_of_it(tiny):
     for name in ("d-long", "d-short", "p-short"):
         router.add(name, "prefill" if name[0] == "p" else "decode", SHORT)
     with pools(tiny, router=router) as cluster:
-        reference = Reference.record(ClusterProber(cluster, "d-short"), CANARIES)
+        reference = CanaryReference.record(ClusterProber(cluster, "d-short"), CANARIES)
         diagnosis = diagnose(reference.check(ClusterProber(cluster, "d-long")))
         assert list(diagnosis.faults) == ["routing"] and "context_limit" in diagnosis.faults["routing"]
         requests = [cluster.generate([prompt], 4)[0] for prompt in prompts(40) * 2 + prompts(40, 40, seed=1)]
@@ -88,7 +88,7 @@ def test_an_approximate_top_k_is_caught_by_the_audit_and_not_blamed_on_the_kv(ti
     for fn, faults in ((exact_filter, []), (approximate_filter, ["sampler"])):
         engines = {name: Engine(tiny, sampler=lambda logits, fn=fn: fn(logits, 40, None).argmax(-1)) for name in "pd"}
         with cluster_of(engines) as cluster:
-            reference = Reference.record(prober := ClusterProber(cluster, "d", "p"), CANARIES)
+            reference = CanaryReference.record(prober := ClusterProber(cluster, "d", "p"), CANARIES)
             assert cluster.generate(batch[:1], 12)[0].tokens == expected[0]
             assert ([request.tokens for request in cluster.generate(batch, 12)] != expected) == bool(faults)
             report = audit(fn)
@@ -190,7 +190,7 @@ def test_the_healthy_real_model_raises_nothing(smol, tmp_path):
     with cluster_of(engines, monitors=Monitors(smol.tokenizer)) as cluster:
         tokens = smol.chat(texts[0])
         prober = ClusterProber(cluster, "d", "p", evict=True)
-        reference = Reference.record(prober, [Canary(tokens[:32], tokens[32:36])], rounds=1)
+        reference = CanaryReference.record(prober, [Canary(tokens[:32], tokens[32:36])], rounds=1)
         requests = cluster.generate(map(smol.chat, texts), 16)
         assert all(request.tokens and not request.failures for request in requests)
         report = reference.check(prober)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfence.canary import PATHS, Reference
+from kvfence.canary import PATHS, CanaryReference
 from kvfence.reference import (
     DEFAULT_MODEL,
     Cluster,
@@ -36,7 +36,7 @@ def test_transfers_reloads_and_canaries_between_processes(smol, tmp_path):
             assert among_aborts(cluster, [wanted], [doomed] * 4, 32) == expected
             assert (cluster.status("prefill").hit_tokens["disk"] > 0) == restart
             prober = ClusterProber(cluster, "decode", "prefill", evict=True)
-            assert Reference.record(prober, default_canaries(smol)).check(prober).paths("passed") == list(PATHS)
+            assert CanaryReference.record(prober, default_canaries(smol)).check(prober).paths("passed") == list(PATHS)
 
 
 def test_the_demo(kvfence):

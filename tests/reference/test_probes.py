@@ -3,7 +3,7 @@
 import pytest
 
 from kvcache import InvalidArgument, InvalidState
-from kvfence.canary import PATHS, Canary, Reference, diagnose
+from kvfence.canary import PATHS, Canary, CanaryReference, diagnose
 from kvfence.reference import ClusterProber, Engine, EngineProber, Model, default_canaries
 from kvfence.reference.messages import Cancel, Probe
 from kvfence.reference.probes import namespace_of
@@ -25,7 +25,7 @@ def prober(cluster):
 
 @pytest.fixture
 def reference(prober):
-    return Reference.record(prober, CANARIES)
+    return CanaryReference.record(prober, CANARIES)
 
 
 def test_a_healthy_cluster_passes_on_every_path_while_it_serves(cluster, reference):
@@ -89,7 +89,7 @@ def test_a_fault_in_the_forward_pass_is_not_blamed_on_the_kv(tiny, prober, refer
 
 def test_without_evicting_a_tier_is_probed_once_traffic_has_pushed_its_copy_there(tiny, tmp_path):
     with tiered(tiny, tmp_path, num_pages=32, num_host_pages=96) as engine:
-        reference, gentle = Reference.record(EngineProber(engine, evict=True), CANARIES[:1]), EngineProber(engine)
+        reference, gentle = CanaryReference.record(EngineProber(engine, evict=True), CANARIES[:1]), EngineProber(engine)
 
         def serve(num_prompts, seed):
             for prompt in prompts(*[4 * PAGE] * num_prompts, seed=seed):
@@ -103,7 +103,7 @@ def test_without_evicting_a_tier_is_probed_once_traffic_has_pushed_its_copy_ther
         assert report.passed and report.unchecked == ["host", "disk"] == diagnose(report, None, 0).unchecked[:2]
         assert engine.cache.match(users).hits["device"] == 3 * PAGE
         with pytest.raises(InvalidState, match="host path was 'not taken'"):
-            Reference.record(gentle, CANARIES[:1])
+            CanaryReference.record(gentle, CANARIES[:1])
         serve(10, seed=2)
         assert reference.check(gentle).unchecked == ["disk"]
         serve(30, seed=3)
@@ -122,7 +122,7 @@ def test_probes_that_cannot_run(cluster, prober, reference):
     for pair in (("x",), ("p", "p")):
         with pytest.raises(InvalidArgument):
             ClusterProber(cluster, *pair)
-    broken = Reference(reference.setup, reference.tolerance, [(Canary([10**6] * PAGE, [1]), [0.0])])
+    broken = CanaryReference(reference.setup, reference.tolerance, [(Canary([10**6] * PAGE, [1]), [0.0])])
     assert broken.check(prober).paths("error") == list(PATHS)
     settle(cluster)
 
@@ -144,7 +144,7 @@ def test_a_probe_that_was_given_up_on_holds_up_no_request(tiny):
 def test_the_real_model_s_canaries_notice_one_layer_of_one_page(smol):
     with Engine(smol, num_pages=16) as engine:
         (canary, _), prober = default_canaries(smol), EngineProber(engine)
-        reference = Reference.record(prober, [canary], rounds=1)
+        reference = CanaryReference.record(prober, [canary], rounds=1)
         seq = engine.cache.acquire([*canary.prompt, 0], namespace_of(canary, "cached"))
         engine.cache.tensor(17, "v")[seq.pages[2]] = 0
         seq.release()
@@ -156,4 +156,4 @@ def test_a_worker_in_16_bits_has_a_reference_of_its_own(tiny_folder, reference, 
     with Engine(Model(tiny_folder, dtype=dtype)) as engine:
         prober = EngineProber(engine)
         assert "layout" in reference.check(prober).results[0].differences
-        assert Reference.record(prober, CANARIES, max_tolerance=2).check(prober).passed
+        assert CanaryReference.record(prober, CANARIES, max_tolerance=2).check(prober).passed
