@@ -136,6 +136,7 @@ def time_monitors(tokenizer, pieces):
     """The text is this project's source, in steps of three tokens."""
     source = "".join(path.read_text() for path in sorted(Path(__file__).parent.parent.glob("[hkst]*/**/*.py")))
     tokens = tokenizer.backend_tokenizer.encode(source).ids
+    thai = tokenizer.backend_tokenizer.encode("ส").ids
     steps = [(tokens[start : start + 3], 3) for start in range(0, 9000, 3)]
     limits = calibrate([{"prompt": [0], "steps": steps[:10]}] * 30, 0.5)
     kinds = {
@@ -150,8 +151,10 @@ def time_monitors(tokenizer, pieces):
             watch = monitors.watch(prompt)
             set_up_s = median_s(lambda monitors=monitors, prompt=prompt: monitors.watch(prompt))
             feed_s = median_s(lambda watch=watch: [watch.feed(*step) for step in steps])
-            rows.append([name, len(prompt), f"{set_up_s * 1e3:.2f}", f"{feed_s / 9000 * 1e6:.2f}"])
-    table("Time", ["Monitors", "Prompt tokens", "Set-up (ms)", "Each token (µs)"], rows)
+            read_s = median_s(lambda monitors=monitors, prompt=prompt: monitors.watch(prompt).feed(thai))
+            figures = (set_up_s * 1e3, read_s * 1e3, feed_s / 9000 * 1e6)
+            rows.append([name, len(prompt), *(f"{figure:.2f}" for figure in figures)])
+    table("Time", ["Monitors", "Prompt tokens", "Set-up (ms)", "With a Thai letter (ms)", "Each token (µs)"], rows)
 
 
 def run(folder, settings, names, pieces):

@@ -3,7 +3,7 @@
 import codecs
 import re
 import unicodedata
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import repeat
 
 import numpy as np
@@ -30,14 +30,18 @@ class Scripts:
     """An id outside `pieces`, such as an image's or one that pads the model's vocabulary, has no text."""
 
     def __init__(self, prompt: NDArray[np.int64], pieces: dict[int, bytes]) -> None:
-        self._pieces = pieces
-        text = b"".join(map(pieces.get, prompt.tolist(), repeat(b""))).decode(errors="replace")
-        chars = {chr(int(code, 16)) for code in set(_ESCAPE.findall(text))}.union("" if text.isascii() else text)
-        self._allowed = {script_of(char) for char in chars} | scripts_named(text) | {None}
-        if asks_for_any_script(f"{text[:_END_CHARS]} {text[_END_CHARS:][-_END_CHARS:]}"):
-            self._allowed.update(SCRIPT_OF_NAME.values())
+        self._prompt, self._pieces = prompt.copy(), pieces
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps a split character's bytes
         self._recent = ""
+
+    @cached_property
+    def _allowed(self) -> set[str | None]:
+        """Reading a long prompt is slow, and most outputs never have a letter that calls for it."""
+        text = b"".join(map(self._pieces.get, self._prompt.tolist(), repeat(b""))).decode(errors="replace")
+        if asks_for_any_script(f"{text[:_END_CHARS]} {text[_END_CHARS:][-_END_CHARS:]}"):
+            return {*SCRIPT_OF_NAME.values()}
+        chars = {chr(int(code, 16)) for code in set(_ESCAPE.findall(text))}.union("" if text.isascii() else text)
+        return {script_of(char) for char in chars} | scripts_named(text)
 
     def push(self, token: int) -> bool:
         text, before = self._decoder.decode(self._pieces.get(token, b"")), self._recent
@@ -46,7 +50,7 @@ class Scripts:
 
     def _is_stray(self, char: str, before: str) -> bool:
         script = script_of(char)
-        if script in self._allowed:
+        if script is None or script in self._allowed:
             return False
         if script == "GREEK" and [*map(script_of, before[-_MAX_GREEK_SYMBOLS:])] != [script] * _MAX_GREEK_SYMBOLS:
             return False  # mathematics, until it is as long as a word

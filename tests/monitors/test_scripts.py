@@ -1,4 +1,5 @@
 # ruff: noqa: RUF001
+import numpy as np
 import pytest
 import regex
 from tokenizers import Tokenizer, decoders, models
@@ -83,3 +84,11 @@ def test_scripts_agree_with_unicode_s_property(script):
     found = [script_of(letter) for letter in letters]
     expected = {"Han": "CJK", "Hiragana": "CJK", "Latin": None}.get(script, script.upper())
     assert set(found) <= {expected, None} and found.count(expected) > 0.95 * len(found)
+
+
+def test_the_caller_may_reuse_the_prompt_s_array():
+    prompt = np.frombuffer(b"Answer in Thai.", np.uint8).astype(np.int64)
+    watch = Monitors([bytes([byte]) for byte in range(256)]).watch(prompt)
+    prompt[:] = ord("x")
+    assert watch.feed(list("ส".encode())) is None
+    assert watch.feed(list("д".encode())).monitor == "script"
