@@ -10,6 +10,7 @@ from kvcache.layout import Layout
 
 Offsets = NDArray[np.int64]
 PLANE_ALIGNMENT = 256  # what CUDA gives an allocation, and attention kernels may assume
+FEW_PAGES = 64  # up to here, Python gets through a list of pages sooner than NumPy gets started
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,17 @@ class Geometry:
             spans = -(-spans * (self.num_pages + 1) // PLANE_ALIGNMENT) * PLANE_ALIGNMENT
         return np.cumsum(spans) - spans
 
+    def has_pages(self, pages: NDArray[np.int32]) -> bool:
+        if len(pages) > FEW_PAGES:
+            return bool(pages.min() >= 0 and pages.max() <= self.num_pages)
+        ids = pages.tolist()
+        return not ids or (min(ids) >= 0 and max(ids) <= self.num_pages)
+
     def extents(self, pages: NDArray[np.int32], planes: list[int]) -> tuple[Offsets, Offsets]:
         """The offset and length of each of these pages in each of these planes."""
-        offsets = self.bases[planes, None] + self.strides[planes, None] * pages
-        return offsets.ravel(), self.sizes[planes].repeat(len(pages))
+        index = np.array(planes, np.intp)
+        offsets = self.bases[index][:, None] + self.strides[index][:, None] * pages.astype(np.int64)
+        return offsets.ravel(), self.sizes[index].repeat(len(pages))
 
     @property
     def num_bytes(self) -> int:

@@ -159,7 +159,7 @@ class Layout:
         whole = self.whole.describe() if self.part_of else own
         return own if own == whole else f"{own}, out of {whole}"
 
-    @property
+    @cached_property
     def part(self) -> Shard:
         return self.part_of[1] if self.part_of else Shard()
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from kvcache import Fence
 from kvcache.fence import DerivedFence
 from kvcache.watcher import Watcher
-from transport import Offer, Transfer, TransferError
-from transport.errors import Aborted
+from transport import Aborted, Offer, Transfer, TransferError
 
 
 class _Decided(DerivedFence):

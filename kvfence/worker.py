@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from kvcache import InvalidArgument, InvalidType, KVCache, Memory, Pool
 from kvcache.checks import Integers, integer, integers
-from transport import Identity, Network, Timeouts, TransferStats, Wiring
-from transport.endpoint import Endpoint
+from transport import Endpoint, Identity, Network, Timeouts, TransferStats, Wiring
 
 
 class Wirer(Protocol):

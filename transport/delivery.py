@@ -46,14 +46,14 @@ class Delivery:
                 self._error = error or self._error
             self.state, actions = move
             for action in actions:
-                getattr(self, action.value)()
+                getattr(self, action)()
 
     def on_grant(self, grant: Grant) -> None:
         if self.state is Sending.NEW:
             route = self.session.route
             pages = np.frombuffer(grant.pages, "<i4", len(grant.pages) // 4)
-            in_pool = pages.min(initial=0) >= 0 and pages.max(initial=0) <= route.dst.num_pages
-            if not in_pool or len(grant.pages) % 4 or len(route.overlap.keys() & grant.planes) != len(grant.planes):
+            known_planes = len(route.overlap.keys() & grant.planes) == len(grant.planes)
+            if len(grant.pages) % 4 or not (known_planes and route.dst.has_pages(pages)):
                 self.step(Event.ABORT, BadMessage("the grant names pages or planes that do not exist"))
                 return
             self.key, self._grant, self._pages = (grant.request_id, grant.digest), grant, pages
@@ -91,6 +91,8 @@ class Delivery:
                 pool, plan = self._sender.pool, route.plan(offer.pages[grant.start :], pages, grant.planes)
                 self._post(partial(pool.device.write_back.checksum, pool.memory, plan.src, plan.length, self._checksum))
             self._post(writer.finish)
+            if not self._num_in_flight:
+                self._on_none_in_flight()
 
     def await_quiet(self) -> None:
         if not self._num_in_flight:
@@ -128,12 +130,16 @@ class Delivery:
         except KVFenceError as error:
             self.step(Event.SEND_ERROR, LinkError(f"a write failed: {error}"))
             return
-        self._num_in_flight += 1
-        self._sender.watcher.watch(fence, partial(self._on_stopped, fence))
+        if not fence.succeeded:  # a small write may have already, and the answer then need not wait for a poll
+            self._num_in_flight += 1
+            self._sender.watcher.watch(fence, partial(self._on_stopped, fence))
 
     def _on_stopped(self, fence: Fence) -> None:
         self._num_in_flight -= 1
         if fence.failed:
             self.step(Event.SEND_ERROR, LinkError(f"a write failed: {fence.error}"))
         if not self._num_in_flight:
-            self.step(Event.COMPLETE if self._finishing and self.state is Sending.WRITING else Event.QUIET)
+            self._on_none_in_flight()
+
+    def _on_none_in_flight(self) -> None:
+        self.step(Event.COMPLETE if self._finishing and self.state is Sending.WRITING else Event.QUIET)

@@ -4,10 +4,14 @@ A pair that a table leaves out is a late or repeated event, and is ignored.
 The tables do no I/O and know no clock. `receiver.py` and `sender.py` feed them events and carry out their actions.
 """
 
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 
-class Event(Enum):
+class _Key(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and would be most of the cost of a look-up
+
+
+class Event(_Key):
     # at the receiver
     RETRY = auto()
     DIAL = auto()
@@ -30,7 +34,7 @@ class Event(Enum):
     QUIET = auto()  # no write is in flight
 
 
-class Action(Enum):
+class Action(StrEnum):
     """Each is the name of a method of the grant's driver."""
 
     SEND_GRANT = "send_grant"
@@ -49,7 +53,7 @@ class Action(Enum):
     ANSWER = "answer"
 
 
-class Receiving(Enum):
+class Receiving(_Key):
     GRANTED = auto()
     LANDING = auto()
     VERIFYING = auto()
@@ -60,7 +64,7 @@ class Receiving(Enum):
     STOPPED = auto()
 
 
-class Sending(Enum):
+class Sending(_Key):
     NEW = auto()
     WAITING = auto()
     WRITING = auto()

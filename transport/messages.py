@@ -36,6 +36,8 @@ class Identity(msgspec.Struct, frozen=True):
 
     def difference(self, decode: "Identity") -> str:
         """Empty if this, the prefill worker's, equals the decode worker's."""
+        if self == decode:
+            return ""
         return "; ".join(
             f"{field.replace('_', ' ')} differs: prefill has {ours!r}, decode has {theirs!r}"
             for field in self.__struct_fields__

@@ -42,7 +42,7 @@ class Receipt:
             self.state, actions = move
             self._cause = cause
             for action in actions:
-                getattr(self, action.value)()
+                getattr(self, action)()
 
     def send_grant(self) -> None:
         transfer, session = self._transfer, self._session
@@ -93,7 +93,10 @@ class Receipt:
         self._done = self._cause
         self._transfer.metadata = self._transfer.metadata or self._done.metadata
         landed = self._window.landed()
-        self._watch(landed, lambda: self._judge(landed, Event.LANDED))
+        if landed.succeeded:
+            self.step(Event.LANDED)
+        else:
+            self._watch(landed, lambda: self._judge(landed, Event.LANDED))
 
     def verify(self) -> None:
         if not self._checksum:

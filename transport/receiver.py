@@ -112,6 +112,8 @@ class Transfer:
 def _share(layout: Layout, routes: list[Route]) -> list[list[int]]:
     """Each sender's planes, such that every head of every plane comes from exactly one."""
     parts = [route.src.layout.part for route in routes]
+    if len(parts) == parts[0].num_ranks == 1 and len(routes[0].overlap) == len(layout.planes):
+        return [list(routes[0].overlap)]
     # Even a rank with nothing for us must be told so: each holds its pages until every decode rank has asked.
     group = [(rank, len(parts), parts[0].tp_size) for rank in range(len(parts))]
     if sorted((part.rank, part.num_ranks, part.tp_size) for part in parts) != group:
@@ -119,8 +121,6 @@ def _share(layout: Layout, routes: list[Route]) -> list[list[int]]:
             f"prefill ranks {sorted(part.rank for part in parts)} of {parts[0].num_ranks} were given: "
             f"pass the addresses of all ranks of one prefill group"
         )
-    if parts == [layout.part]:
-        return [list(routes[0].overlap)]
     shares: list[list[int]] = [[] for _ in routes]
     offers: list[dict[range, list[tuple[int, int]]]] = [{} for _ in layout.planes]
     for sender, route in enumerate(routes):

@@ -32,7 +32,7 @@ def abandon(receipt: Receipt) -> None:
 
 @contextmanager
 def free_without_proof(state: Receiving, event: Event, *first: Action) -> Iterator[None]:
-    row = {(state, event): (Receiving.STOPPED, [*first, SimpleNamespace(value="abandon")])}
+    row = {(state, event): (Receiving.STOPPED, [*first, "abandon"])}
     with mock.patch.dict(machines.RECEIVING, row), mock.patch.object(Receipt, "abandon", abandon, create=True):
         yield
 

@@ -16,6 +16,7 @@ from kvcache.linux import memfd_create
 from tests.transport.pairs import Session, ShmPair, assert_exactly, plan_of
 from tests.transport.remote import Child
 from transport.errors import LinkError
+from transport.links import shm
 from transport.links.local import MemoryName, PeerMemory
 from transport.links.shm import ShmLink
 from transport.links.wire import pack, unpack
@@ -106,6 +107,18 @@ def test_an_impossible_process_is_refused(end, pid):
 def test_a_pool_does_not_pass_for_a_beacon(end):
     with pytest.raises(LinkError, match="not a beacon"):
         end.link.accept(end.link.describe())
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_only_a_small_write_is_copied_by_its_caller(pair, monkeypatch, small):
+    monkeypatch.setattr(shm, "MAX_DIRECT_BYTES", PLAN.num_bytes - (not small))
+    pair.near.store_pattern()
+    pair.far.store(0)
+    idle = pair.near.link.stream.record()
+    write = Session(pair.near, pair.far).grant(PLAN)[1].write(PLAN)
+    assert (pair.near.link.stream.record() is idle and write.succeeded) == small
+    pair.until(lambda: write.succeeded)
+    assert_exactly(pair.far.read(), PLAN)
 
 
 def test_the_beacon_waits_for_queued_writes(pair):

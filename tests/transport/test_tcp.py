@@ -213,10 +213,12 @@ def test_extents_that_raise_allow_nothing(rig):
     rig.check_it_works(session)
 
 
-def test_a_source_out_of_bounds_fails_only_its_writer(rig):
+@pytest.mark.parametrize(("offset", "length"), [(POOL_BYTES - 1, 8), (-16, 8), (8, -8)])
+def test_a_source_out_of_bounds_fails_only_its_writer(rig, offset, length):
     outbound, inbound = session = rig.session()
+    rig.check_it_works(session)  # it is idle now, so the caller tries to send the next write itself
     writer = outbound.open(grant(inbound, 0, 8).ticket)
-    assert isinstance(error_of(writer.write(run(POOL_BYTES - 1, 0, 8))), InvalidArgument)
+    assert isinstance(error_of(writer.write(run(offset, 0, length))), InvalidArgument)
     rig.check_it_works(session)
 
 
@@ -359,6 +361,26 @@ def test_a_write_succeeds_only_on_the_receivers_word(rig):
     assert not write.wait(0.05)
     connection.sendall(bytes([Verdict.APPLIED]))
     assert error_of(write) is None
+
+
+@pytest.mark.parametrize("taken", [0, 5, 1000, None], ids=["nothing", "part-of-the-head", "part-of-the-bytes", "all"])
+def test_the_thread_sends_whatever_a_small_writes_caller_could_not(rig, monkeypatch, taken):
+    outbound, inbound = session = rig.session()
+    rig.check_it_works(session)
+    callers = []
+
+    def sendmsg(connection, vectors, ancillary, flags):
+        callers.append(threading.current_thread())
+        if taken == 0:
+            raise BlockingIOError
+        return connection.send(b"".join(vectors)[:taken])
+
+    monkeypatch.setattr(socket.socket, "sendmsg", sendmsg)
+    plan = CopyPlan(ints(7000, 100), ints(0, 2000), ints(2000, 3000))
+    assert error_of(outbound.open(grant(inbound, 0, 5000).ticket).write(plan)) is None
+    assert callers == [threading.current_thread()]
+    assert rig.pool.tobytes().rstrip(b"\0") == rig.source[7000:9000].tobytes() + rig.source[100:3100].tobytes()
+    rig.check_it_works(session)
 
 
 def test_a_refused_write_is_pending_while_its_source_is_read(rig):

@@ -1,8 +1,11 @@
 """The shared-memory link: the sender maps the receiver's pool and copies straight into it."""
 
-from kvcache import CopyPlan, Fence, Memory, Unavailable
+from kvcache import CopyPlan, Fence, InvalidArgument, Memory, Unavailable, native
+from kvcache.fence import stopped_fence
 from kvcache.host import HostMemory, HostStream
 from transport.links.local import Beacon, LocalInbound, LocalOutbound, PeerMemory, Sessions, describe
+
+MAX_DIRECT_BYTES = 2 << 20  # copying this much takes about as long as handing the copy to a thread and back
 
 
 class ShmLink:
@@ -36,6 +39,12 @@ class _Outbound(LocalOutbound):
         self._stream, self._source = stream, source
 
     def _copy(self, plan: CopyPlan) -> Fence:
+        if plan.num_bytes <= MAX_DIRECT_BYTES and self._stream.record().succeeded:
+            try:
+                native.execute(plan, self._source.array, self._peer.array)
+            except InvalidArgument as error:
+                return stopped_fence(error)
+            return stopped_fence()
         return self._stream.copy(plan, self._source, self._peer)
 
     def _drain(self, beacon: Beacon) -> None:

@@ -1,4 +1,7 @@
-"""The TCP link's sending end: for each session, one thread sends frames and another reads the verdicts."""
+"""The TCP link's sending end: for each session, one thread sends frames and another reads the verdicts.
+
+A small write to an idle session is sent by its caller, as far as the socket takes it without waiting.
+"""
 
 import errno
 import os
@@ -19,6 +22,8 @@ from transport.links import tcp_frames as frames
 from transport.links.tcp_frames import Verdict
 
 MAX_PENDING_WRITES = 1 << 16
+MAX_DIRECT_BYTES = 512 << 10  # sending this much takes the caller about as long as handing it to the thread does
+_MAX_DIRECT_FRAGMENTS = 256
 _SYN_RETRIES = 3  # an address that does not answer fails after about 15 s
 
 
@@ -51,6 +56,7 @@ class _Write:
     # One for each unanswered frame, and one for the sending thread. A refusal can arrive while that thread
     # still reads the source, so a verdict alone never stops the fence.
     holds: int = 1
+    rest: bytes | None = None  # what the caller left of a frame that it began to send
 
     def spoil(self, error: Exception) -> None:
         self.error = self.error or error
@@ -61,7 +67,8 @@ class TcpOutbound:
     def __init__(self, source: NDArray[np.uint8], family: int, address: tuple[Any, ...], token: bytes) -> None:
         self.description = secrets.token_bytes(frames.KEY_BYTES)
         self._greeting = frames.GREETING.pack(frames.MAGIC, token, self.description)
-        self._source = source
+        self._source, self._source_view = source, source.data
+        self._greeted = False
         self._peer = f"{address[0]} port {address[1]}"
         self._queue: SimpleQueue[_Write | None] = SimpleQueue()
         self._unanswered: deque[_Write] = deque()
@@ -89,11 +96,34 @@ class TcpOutbound:
         with self._lock:
             if self._error is None and self._num_pending < MAX_PENDING_WRITES:
                 self._num_pending += 1
-                self._queue.put(write)
+                if not (self._num_pending == 1 and self._greeted and self._send_directly(write)):
+                    self._queue.put(write)
                 return
         error = self._error or LinkError(f"{MAX_PENDING_WRITES} writes are already waiting for {self._peer}")
         write.spoil(error)
         write.fence.fail(error)
+
+    def _send_directly(self, write: _Write) -> bool:
+        """True if nothing is left for the sending thread. The lock keeps the socket open, and any verdict back."""
+        plan, source = write.plan, self._source_view
+        if write.writer.error or not 0 < len(plan.src) == len(plan.dst) == len(plan.length) <= _MAX_DIRECT_FRAGMENTS:
+            return False
+        starts, lengths = plan.src.tolist(), plan.length.tolist()
+        if (num_bytes := sum(lengths)) > MAX_DIRECT_BYTES or min(starts) < 0 or min(lengths) <= 0:
+            return False
+        vectors = [source[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+        if sum(map(len, vectors)) != num_bytes:  # out of bounds, which the thread reports
+            return False
+        head = frames.encode_head(write.writer.ticket, plan, num_bytes)
+        self._unanswered.append(write)
+        try:
+            sent = self._socket.sendmsg([head, *vectors], (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        except OSError:  # if it lasts, the thread meets it too
+            sent = 0
+        if sent < len(head) + num_bytes:
+            write.rest = b"".join([head, *vectors])[sent:]
+            write.holds += 1
+        return write.rest is None
 
     def _end(self, reason: object) -> LinkError:
         with self._lock:
@@ -119,6 +149,7 @@ class TcpOutbound:
         try:
             self._socket.sendall(self._greeting, socket.MSG_NOSIGNAL)  # waits for the connection to open
             reader.start()
+            self._greeted = True
         except (OSError, RuntimeError) as error:
             self._end(error)
         while (write := self._queue.get()) is not None:
@@ -136,6 +167,9 @@ class TcpOutbound:
         self._unanswered.clear()
 
     def _send(self, write: _Write) -> None:
+        if write.rest is not None:
+            self._socket.sendall(write.rest, socket.MSG_NOSIGNAL)
+            return
         plan, writer = write.plan, write.writer
         try:
             native.measure(self._source, plan.src, plan.length)
