@@ -3,7 +3,8 @@
     python benchmarks/disk.py [--folder PATH] [--mib 256] [--repeats 7] [--cuda]
 
 Both read the tier's own data file into the same host pool, and take turns. The tier fills the pool's pages in a
-random order. "Scattered" also asks for them in a random order, the worst that eviction can leave.
+random order. "Shuffled" also asks for them in a random order. "Sparse" asks for a random 32nd of them, so that hardly
+any are neighbours: the worst that eviction can leave.
 Cold means that mincore finds none of the file in this kernel's page cache. A hypervisor or drive may still cache it.
 """
 
@@ -19,12 +20,14 @@ from functools import partial
 
 import numpy as np
 
-from hicache.disk import DiskTier
+from hicache import DiskTier
 from hicache.store import page_keys
 from kvcache import Component, Geometry, HostDevice, Layout, Pool
 
 SIZES_KIB = (4, 32, 256, 2048, 8192)
 PLAIN_READ_BYTES = 2 << 20
+ORDERS = ("in order", "shuffled", "sparse")
+SPARSE = 32
 TARGET = 0.8
 
 
@@ -47,11 +50,13 @@ def plain_read(file, memory):
         part = memory[start : start + PLAIN_READ_BYTES]
         if file.readinto(part) != len(part):
             raise SystemExit("the plain read was short")
+    return len(memory)
 
 
-def tier_read(tier, keys, pages):
+def tier_read(tier, keys, pages, page_bytes):
     if (result := tier.read(keys, pages)) != (len(keys), None):
         raise SystemExit(f"the tier missed: {result}")
+    return len(keys) * page_bytes
 
 
 def measure(device, parent, page_bytes, total_bytes, repeats):
@@ -70,18 +75,19 @@ def measure(device, parent, page_bytes, total_bytes, repeats):
         tier.open(pool, "benchmark")
         tier.write(keys, pages)
         with open(tier.folder / "pages", "rb", buffering=0) as file:
+            shuffled, few = [keys[n] for n in rng.permutation(count)], max(count // SPARSE, 1)
             reads = {
                 "plain": partial(plain_read, file, memory),
-                "in order": partial(tier_read, tier, keys, pages),
-                "scattered": partial(tier_read, tier, [keys[n] for n in rng.permutation(count)], pages),
+                "in order": partial(tier_read, tier, keys, pages, page_bytes),
+                "shuffled": partial(tier_read, tier, shuffled, pages, page_bytes),
+                "sparse": partial(tier_read, tier, shuffled[:few], pages[:few], page_bytes),
             }
             rates = {name: [] for name in reads}
             for _ in range(repeats):
                 for name in rng.permutation(list(reads)):
                     make_cold(file.fileno())
                     start = time.perf_counter()
-                    reads[name]()
-                    rates[name].append(len(memory) / (time.perf_counter() - start) / 1e9)
+                    rates[name].append(reads[name]() / (time.perf_counter() - start) / 1e9)
     return rates
 
 
@@ -104,14 +110,12 @@ def main():
     else:
         Device = HostDevice
     print(f"{args.mib} MiB, median (range) of {args.repeats} paired runs; the target in order is {TARGET:.0%}")
-    print(f"{'page KiB':>8} {'plain GB/s':>11} {'tier GB/s':>10} {'in order':>18} {'scattered':>18}")
+    print(f"{'page KiB':>8} {'plain GB/s':>11} {'tier GB/s':>10} " + " ".join(f"{name:>18}" for name in ORDERS))
     with closing(Device()) as device:
         for kib in SIZES_KIB:
             rates = measure(device, args.folder, kib << 10, args.mib << 20, args.repeats)
             plain, tier = (statistics.median(rates[name]) for name in ("plain", "in order"))
-            print(
-                f"{kib:>8} {plain:>11.2f} {tier:>10.2f} {share(rates, 'in order'):>18} {share(rates, 'scattered'):>18}"
-            )
+            print(f"{kib:>8} {plain:>11.2f} {tier:>10.2f} " + " ".join(f"{share(rates, name):>18}" for name in ORDERS))
 
 
 if __name__ == "__main__":

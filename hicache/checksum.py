@@ -25,15 +25,16 @@ def page_checksums(keys: Sequence[bytes], memory: NDArray[np.uint8], offsets: Of
     crcs = checksums(memory, offsets.ravel(), np.tile(sizes, len(offsets))).reshape(offsets.shape)
     if len(sizes) > 1:
         keys = [key + rest.tobytes() for key, rest in zip(keys, crcs[:, 1:].astype("<u4"), strict=True)]
-    return np.array([zlib.crc32(key, crc) for key, crc in zip(keys, crcs[:, 0].tolist(), strict=True)], np.uint32)
+    return np.fromiter(map(zlib.crc32, keys, crcs[:, 0].tolist()), np.uint32, len(offsets))
 
 
 def num_leading(flags: Sequence[bool] | NDArray[np.bool_]) -> int:
-    return int(np.argmin(np.append(flags, False)))
+    count = np.asarray(flags, np.bool_).tobytes().find(0)
+    return len(flags) if count < 0 else count
 
 
 def check_keys(keys: Sequence[bytes]) -> None:
-    if not all(isinstance(key, bytes) and len(key) == KEY_BYTES for key in keys):
+    if not (set(map(type, keys)) <= {bytes} and set(map(len, keys)) <= {KEY_BYTES}):
         raise InvalidArgument(f"a store's keys and names are {KEY_BYTES} bytes each")
 
 
@@ -47,10 +48,6 @@ class Pieces:
         require()
         self.array, self.sizes, self.page_bytes = array, sizes, int(sizes.sum())
         self._bases, self._strides, self._last_page = bases, strides, last_page
-
-    def aligned(self, num_bytes: int) -> bool:
-        """Whether every piece starts and ends at a multiple of this."""
-        return not (np.array([self._bases + self.array.ctypes.data, self._strides, self.sizes]) % num_bytes).any()
 
     def offsets(self, keys: Sequence[bytes], pages: Pages) -> Offsets:
         """Check the arguments of a read or write, and say where its pieces start, in a row for each page."""

@@ -7,6 +7,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Self
@@ -23,6 +24,9 @@ from kvcache.plan import CopyPlan
 
 log = logging.getLogger("kvfence")
 
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE = 14  # which a Python built for an old C library lacks
+
 
 class HostMemory:
     """An anonymous file: private to its user, and gone with the last process that maps it."""
@@ -36,6 +40,20 @@ class HostMemory:
         os.fchmod(self.fd, 0o600)
         os.ftruncate(self.fd, num_bytes)
         self.array = np.frombuffer(mmap.mmap(self.fd, num_bytes), np.uint8)
+        self.address: int = self.array.ctypes.data
+
+
+class PrivateMemory:
+    """For this process alone, which lets it have huge pages: scattered copies then miss the TLB far less."""
+
+    gpu = None
+
+    def __init__(self, num_bytes: int) -> None:
+        whole = mmap.mmap(-1, num_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        with suppress(OSError):  # the kernel may have none
+            whole.madvise(_MADV_HUGEPAGE)
+        array = np.frombuffer(whole, np.uint8)
+        self.array = array[-array.ctypes.data % _HUGE_PAGE_BYTES :][:num_bytes]
         self.address: int = self.array.ctypes.data
 
 
@@ -119,7 +137,8 @@ class HostDevice:
     def allocate(self, geometry: Geometry) -> HostMemory:
         return HostMemory(geometry.num_bytes)
 
-    allocate_host = allocate
+    def allocate_host(self, geometry: Geometry) -> PrivateMemory:
+        return PrivateMemory(geometry.num_bytes)
 
     def order_caller(self, arrays: bool = False) -> None:
         """CPU tensor operations run on the thread that calls them, so that thread has to wait."""

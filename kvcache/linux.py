@@ -1,6 +1,7 @@
 """System calls that `os` lacks in a Python built for an old C library, as conda's and uv's are."""
 
 import ctypes
+import functools
 import os
 import sys
 
@@ -31,10 +32,15 @@ def in_page_cache(fd: int, position: int) -> bool:
         return False
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _call(name: str, *arguments: object) -> int:
     if sys.platform != "linux":
         raise Unavailable("the host device needs Linux; the simulator runs anywhere")
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    result: int = getattr(_libc(), name)(*arguments)
     if result < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return result

@@ -3,15 +3,19 @@
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import partial
+from contextlib import nullcontext, suppress
+from itertools import pairwise
+from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hicache.checksum import Checksums, Pieces, num_leading, page_checksums
+from hicache.checksum import Pieces, num_leading, page_checksums
+from hicache.disk.direct import MAX_GAP_BYTES, DirectFile
 from hicache.disk.files import Slots, read_at, runs, shrink, write_at
 from hicache.disk.table import RECORD, Index, Table
 from hicache.store import StoreError
@@ -20,11 +24,12 @@ from kvcache.linux import in_page_cache
 
 log = logging.getLogger("kvfence")
 
-BATCH_BYTES = 2 << 20
-MIN_DIRECT_BYTES = 32 << 10  # smaller pages gain more from the kernel's read-ahead
-_DIRECT_ALIGNMENT = 4096
-_NUM_HELPERS = 6
+MIN_BATCH_BYTES, MAX_BATCH_BYTES = 2 << 20, 8 << 20
+MIN_DIRECT_BYTES = 256 << 10  # in one read
+MAX_DIRECT_PAGE_BYTES = 32 << 20  # each thread keeps a buffer for a whole page
+_MAX_THREADS = 8  # with the caller's
 _WHOLE, _DAMAGED, _ERROR = range(3)
+_Result = TypeVar("_Result")
 
 
 class PageReader:
@@ -32,45 +37,20 @@ class PageReader:
 
     def __init__(self, fd: int, table: Index, blocks: Pieces, direct: bool) -> None:
         self._fd, self._blocks, self._page_bytes = fd, blocks, blocks.page_bytes
-        self._batch_pages = max(BATCH_BYTES // blocks.page_bytes, 1)
         self.table = table
         self._unreadable: set[bytes] = set()  # in the last read that met an I/O error
-        self._helpers = ThreadPoolExecutor(_NUM_HELPERS, "kvfence-disk")
-        self._direct_fd = _open_direct(fd, blocks) if direct else None
+        self._helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "kvfence-disk")
+        self._direct: DirectFile | None = None
+        if direct and blocks.page_bytes <= MAX_DIRECT_PAGE_BYTES:
+            with suppress(OSError):
+                self._direct = DirectFile(fd, blocks)
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # or asking the page cache would start a read-ahead
 
     def read(self, keys: Sequence[bytes], offsets: Offsets) -> tuple[int, str | None]:
         with self.table.reading(keys) as (slots, records):
-            state = np.full(len(slots), _WHOLE)
-            checks: list[tuple[slice, Future[Checksums]]] = []
-            helpers_fd, step = self._direct_fd, self._batch_pages
-            if helpers_fd is not None and self._cached(slots):  # with no drive to keep busy, fewer batches cost less
-                helpers_fd, step = self._fd, max(step, -(-len(slots) // _NUM_HELPERS))
-
-            def fill(fd: int, batch: slice) -> None:
-                for run, views, position in self._extents(slots[batch], offsets[batch]):
-                    try:
-                        state[batch][run[read_at(fd, views, position) // self._page_bytes :]] = _DAMAGED
-                    except OSError as error:
-                        log.warning("the disk tier could not read %d pages: %s", len(run), error)
-                        state[batch][run] = _ERROR
-
-            def finish(batch: slice) -> Checksums:
-                if helpers_fd is not None:
-                    fill(helpers_fd, batch)
-                return page_checksums(keys[batch], self._blocks.array, offsets[batch], self._blocks.sizes)
-
-            try:
-                for batch in _batches(len(slots), step):
-                    if helpers_fd is None:  # one reader, since several would defeat the read-ahead
-                        self._advise(slots[batch.stop if batch.start else 0 : batch.stop + self._batch_pages])
-                        fill(self._fd, batch)
-                    checks.append((batch, self._submit(partial(finish, batch))))
-                    if (state[batch] == _ERROR).any():
-                        break
-            finally:
-                wait([check for _, check in checks])  # they touch the pool
-            for batch, check in checks:
-                state[batch][(state[batch] == _WHOLE) & (check.result() != records["checksum"][batch])] = _DAMAGED
+            if not len(slots):
+                return 0, "absent" if keys else None
+            state = self._read(keys, slots, offsets, records["checksum"])
             self._forget_bad(keys, state)
         count = num_leading(state == _WHOLE)
         if count == len(slots):
@@ -79,25 +59,73 @@ class PageReader:
 
     def close(self) -> None:
         self._helpers.shutdown()
-        if self._direct_fd is not None:
-            os.close(self._direct_fd)
+        if self._direct is not None:
+            self._direct.close()
 
-    def _submit(self, work: Callable[[], Checksums]) -> Future[Checksums]:
+    def _read(
+        self, keys: Sequence[bytes], slots: Slots, offsets: Offsets, expected: NDArray[np.uint32]
+    ) -> NDArray[np.int64]:
+        """Each page's state. Threads take batches in the file's order, and check each while it is in their cache."""
+        state, order = np.full(len(slots), _ERROR), slots.argsort(kind="stable")
+        slots, offsets, blocks = slots[order], offsets[order], self._blocks
+        batches = _batches(slots, self._page_bytes)
+        fill, in_turn, num_threads = self._fill, False, len(os.sched_getaffinity(0))
+        if self._direct is None or len(slots) * self._page_bytes < MIN_DIRECT_BYTES:
+            in_turn, num_threads = True, 2  # two reads at once would defeat the read-ahead
+        elif not self._cached(slots):
+            fill, num_threads = self._direct.fill, _MAX_THREADS
+        turn = threading.Lock() if in_turn else nullcontext()
+
+        def take_batches() -> None:
+            with suppress(Empty):
+                while True:
+                    with turn:
+                        batch = batches.get_nowait()
+                        if in_turn:
+                            self._advise(slots[batch.stop if batch.start else 0 : 2 * batch.stop - batch.start])
+                        try:
+                            count = fill(slots[batch], offsets[batch])
+                        except OSError as error:
+                            log.warning("the disk tier could not read %d pages: %s", len(slots[batch]), error)
+                            continue
+                    pages = order[batch]
+                    found = page_checksums(
+                        [keys[n] for n in pages.tolist()], blocks.array, offsets[batch], blocks.sizes
+                    )
+                    state[pages] = np.where(found == expected[pages], _WHOLE, _DAMAGED)
+                    state[pages[count:]] = _DAMAGED
+
+        self._on_threads(take_batches, min(num_threads, batches.qsize(), _MAX_THREADS))
+        return state
+
+    def _on_threads(self, work: Callable[[], None], count: int) -> None:
+        """This thread is one of them. However it ends, the others have stopped, since they touch the pool."""
+        helpers: list[Future[None]] = []
+        try:
+            for _ in range(count - 1):
+                helpers.append(self._submit(work))
+            work()
+        finally:
+            started = wait([helper for helper in helpers if not helper.cancel()]).done
+        for helper in started:
+            helper.result()
+
+    def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
         """An executor that cannot start a thread raises but keeps the work, which must not touch the pool later."""
         accepted: Future[None] = Future()
 
-        def once_accepted() -> Checksums:
+        def once_accepted() -> _Result:
             accepted.result()
             return work()
 
         try:
-            check = self._helpers.submit(once_accepted)
+            future = self._helpers.submit(once_accepted)
             accepted.set_result(None)
         except RuntimeError as error:
             raise StoreError(f"the disk tier cannot use its threads: {error}") from error
         finally:
             accepted.cancel()
-        return check
+        return future
 
     def _forget_bad(self, keys: Sequence[bytes], state: NDArray[np.int64]) -> None:
         """One I/O error may pass. After two in a row the page goes, or a bad sector would block its prefix for good."""
@@ -109,10 +137,15 @@ class PageReader:
 
     def _cached(self, slots: Slots) -> bool:
         """A guess from one byte. It is chosen at random, because asking brings its block into the page cache."""
-        if not len(slots):
-            return False
         n, offset = divmod(secrets.randbelow(len(slots) * self._page_bytes), self._page_bytes)
         return in_page_cache(self._fd, int(slots[n]) * self._page_bytes + offset)
+
+    def _fill(self, slots: Slots, offsets: Offsets) -> int:
+        """`DirectFile.fill`, through the page cache."""
+        for run, views, position in self._extents(slots, offsets):
+            if (count := read_at(self._fd, views, position) // self._page_bytes) < len(run):
+                return int(run[count])
+        return len(slots)
 
     def _extents(self, slots: Slots, offsets: Offsets) -> Iterator[tuple[Slots, list[memoryview], int]]:
         memory, ends = self._blocks.array.data, offsets + self._blocks.sizes
@@ -162,15 +195,12 @@ class PageFile(PageReader):
         os.posix_fallocate(self._fd, first * self._page_bytes, count * self._page_bytes)
 
 
-def _batches(count: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
-
-
-def _open_direct(fd: int, blocks: Pieces) -> int | None:
-    """The file again, for reads that go from the drive straight to the pool, if the pages and file system allow."""
-    if blocks.aligned(_DIRECT_ALIGNMENT) and blocks.page_bytes >= MIN_DIRECT_BYTES:
-        with suppress(OSError):
-            direct_fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # or asking the page cache would start a read-ahead
-            return direct_fd
-    return None
+def _batches(slots: Slots, page_bytes: int) -> SimpleQueue[slice]:
+    """Cuts ascending slots into about equal work. A gap counts too, so that scattered pages go to more threads."""
+    gaps = np.minimum((slots[1:] - slots[:-1] - 1) * page_bytes, MAX_GAP_BYTES)
+    before = np.append(0, gaps + page_bytes).cumsum()
+    numbers = before // min(max(before[-1] // (2 * _MAX_THREADS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+    batches: SimpleQueue[slice] = SimpleQueue()
+    for start, stop in pairwise([0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), len(slots)]):
+        batches.put(slice(start, stop))
+    return batches

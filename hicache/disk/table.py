@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -29,6 +29,7 @@ Records = NDArray[np.void]
 Valid = Callable[[Records], list[bool]]
 Allocate = Callable[[int, int], None]  # backs new slots in another file, given the first and their number
 _ABSURD_STAMP = 1 << 62
+_PIN = np.int32(1)  # `ufunc.at` is many times slower if it has to cast
 
 
 class Room(NamedTuple):
@@ -59,6 +60,7 @@ class Table:
         self._pins = np.zeros(capacity, np.int32)
         self._live = np.zeros(capacity, np.bool_)
         self._dirty: set[int] = set()
+        self._touched: set[int] = set()  # since `_reorder`
 
         num_bytes = shrink(fd, self._records.nbytes)
         if changes_fd is not None:
@@ -94,7 +96,7 @@ class Table:
         with self._lock:
             if (slot := self._slots.get(key)) is None:
                 return None
-            self._touch([slot])
+            self._touch(np.array([slot]))
             record: np.void = self._records[slot].copy()
             return record
 
@@ -104,9 +106,9 @@ class Table:
         with self._lock:
             found = self._find(keys)
             slots = found[: num_leading(found >= 0)]
-            self._touch(slots.tolist())
-            records = self._records[slots]
-            np.add.at(self._pins, slots, 1)
+            self._touch(slots)
+            records = self._records.take(slots)
+            np.add.at(self._pins, slots, _PIN)
         try:
             yield slots, records
         finally:
@@ -120,7 +122,8 @@ class Table:
             with self._lock:
                 found = self._find(keys[: self._size])
                 held, missing = found[found >= 0], np.flatnonzero(found < 0)
-                np.add.at(self._pins, held, 1)
+                np.add.at(self._pins, held, _PIN)
+                self._reorder()
                 unpinned = (key for key, slot in self._slots.items() if not self._pins[slot])
                 self._forget(list(islice(unpinned, max(len(missing) - len(self._free), 0))))
                 taken = np.array(sorted(self._free.pop() for _ in missing[: len(self._free)]), np.int64)
@@ -185,28 +188,35 @@ class Table:
         return None
 
     def _find(self, keys: Sequence[bytes]) -> Slots:
-        get = self._slots.get
-        return np.array([get(key, -1) for key in keys], np.int64)
+        return np.fromiter(map(self._slots.get, keys, repeat(-1)), np.int64, len(keys))
 
     def _link(self, prefix: Sequence[bytes]) -> None:
         found = self._find(prefix)
         chain = found[found >= 0]
         self._records["parent"][chain[1:]] = chain[:-1] + 1
-        self._touch(chain.tolist())
+        self._touch(chain)
 
-    def _touch(self, chain: list[int]) -> None:
+    def _touch(self, chain: Slots) -> None:
         """Make a chain the newest, and the pages before it newer still, so that a prefix outlives its suffix."""
-        if not chain:
+        if not len(chain):
             return
         stamps, parents = self._records["stamp"], self._records["parent"]
-        order = chain[::-1]
+        before = [int(chain[0])]
         # A true parent is newer than its child. Requiring that also ends the walk if the links are damaged.
-        while 0 <= (parent := int(parents[order[-1]]) - 1) < self._size and stamps[parent] > stamps[order[-1]]:
-            order.append(parent)
+        while 0 <= (parent := int(parents[before[-1]]) - 1) < self._size and stamps[parent] > stamps[before[-1]]:
+            before.append(parent)
+        order = np.concatenate([chain[:0:-1], before])
         stamps[order] = np.arange(len(order)) + self._clock + 1
         self._clock += len(order)
-        self._dirty.update(order)
-        for key in self._records["key"][order].tolist():
+        touched = set(order.tolist())
+        self._dirty |= touched
+        self._touched |= touched
+
+    def _reorder(self) -> None:
+        """Bring the order of `_slots` up to date with the stamps. Only a writer needs it, so reads do not wait."""
+        slots, self._touched = np.fromiter(self._touched, np.int64), set()
+        slots = slots[self._live[slots]]
+        for key in self._records["key"][slots[self._records["stamp"][slots].argsort()]].tolist():
             self._slots.move_to_end(key)
 
     def _forget(self, keys: Sequence[bytes]) -> None:
@@ -221,5 +231,5 @@ class Table:
 
     def _unpin(self, slots: Slots) -> None:
         with self._lock:
-            np.subtract.at(self._pins, slots, 1)
+            np.subtract.at(self._pins, slots, _PIN)
             self._free += set(slots[(self._pins[slots] == 0) & ~self._live[slots]].tolist())

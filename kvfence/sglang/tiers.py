@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hicache import DiskTier, SharedTier, Store, StoreError
-from hicache.disk import DiskFollower
+from hicache import DiskFollower, DiskTier, SharedTier, Store, StoreError
 from hicache.store import page_keys
 from kvcache.ledger import Pages
 from kvfence.sglang.identity import Identity

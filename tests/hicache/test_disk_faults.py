@@ -217,12 +217,14 @@ def test_a_batch_whose_thread_could_not_start_never_touches_the_pool(tmp_path, m
         return checksums(*arguments)
 
     checksums, touched = pages.page_checksums, []
-    with User(disk_tier(tmp_path / "store", 6)) as user:
+    size = pages.MIN_BATCH_BYTES  # so that each page is a batch
+    with User(disk_tier(tmp_path / "store", 6, size), page_bytes=size) as user:
         user.write(A)
-    with User(disk_tier(tmp_path / "store", 6)) as user:
+    with User(disk_tier(tmp_path / "store", 6, size), page_bytes=size) as user:
         monkeypatch.setattr(pages, "page_checksums", touch)
+        monkeypatch.setattr(pages, "in_page_cache", lambda fd, position: False)
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="new thread"):
             patch.setattr(threading.Thread, "start", refuse)
             user.read(A[:3])
         assert user.read(A) == (4, None)
-    assert touched == [4]
+    assert touched == [1] * 4
