@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hicache import HostTier
-from kvcache import HostDevice, KVCache, Layout
+from kvcache import CopyPlan, HostDevice, KVCache, Layout
 from kvfence import DecodeWorker, Network, PrefillWorker
 from stress import Sanitizer
 
@@ -93,18 +93,26 @@ def transfer(bench):
         request.seq.release()
 
 
-def decode_step(bench):
+def decode_step(bench, busy=False):
     """One token for each of a batch, with a block table and every plane. Its contexts add up to 8 prompts."""
     size = bench.size
     cache = bench.cache(8 * size.num_pages + 64 * size.batch)
     seqs = [
         cache.acquire(next(bench.prompts)[: 8 * size.num_pages * PAGE_SIZE // size.batch]) for _ in range(size.batch)
     ]
+    if busy:
+        pool = cache.pool  # nobody asks for this copy's fence, and it touches only the padding page
+        pool.device.load.copy(CopyPlan(*np.array([[0], [1], [1]])), pool.memory, pool.memory)
     while True:
         start = time.perf_counter()
         slots = cache.step(seqs, np.zeros(size.batch, np.int64))
         bench.forward(cache, cache.block_table(seqs), slots // PAGE_SIZE)
         yield time.perf_counter() - start
+
+
+def busy_decode_step(bench):
+    """The same while a copy on the load stream has not been seen to stop, so that every access has to be checked."""
+    return decode_step(bench, busy=True)
 
 
 def main():
@@ -118,13 +126,13 @@ def main():
     print(
         f"| Work | Planes | Prompt pages | Batch | {' | '.join(VARIANTS)} |\n|---|---|---|---{'|---' * len(VARIANTS)}|"
     )
-    for work in (load, transfer, decode_step):
+    for work in (load, transfer, decode_step, busy_decode_step):
         for size in map(SIZES.get, options.sizes):
             with ExitStack() as stack:
                 runs = [work(stack.enter_context(Bench(size, variant))) for variant in VARIANTS]
                 rounds = [[next(run) for run in runs] for _ in range(1 + options.repeats)][1:]
             cells = " | ".join(f"{1000 * statistics.median(times):,.2f}" for times in zip(*rounds, strict=True))
-            shape = f"{2 * size.num_layers} | {size.num_pages:,} | {size.batch if work is decode_step else 1}"
+            shape = f"{2 * size.num_layers} | {size.num_pages:,} | {1 if work in (load, transfer) else size.batch}"
             print(f"| {work.__name__.replace('_', ' ')} | {shape} | {cells} |", flush=True)
 
 

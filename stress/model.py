@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,11 +29,14 @@ PAGE_BYTES = PAGE_SIZE * LAYOUT.token_bytes
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    values *= _ODD
-    values ^= values >> np.uint64(32)
-    values *= _ODD
-    return values
+@cache
+def _weights(num_bits: int) -> NDArray[np.uint64]:
+    """An odd random number for each position below 2**num_bits. Each table begins with the shorter ones."""
+    values = np.arange(1, 1 + (1 << num_bits), dtype=np.uint64)
+    for _ in range(3):
+        values *= _ODD
+        values ^= values >> np.uint64(32)
+    return values | np.uint64(1)
 
 
 @dataclass
@@ -60,9 +63,11 @@ class Job:
         """For each position, a hash of the namespace, the weights version and the whole prefix."""
         if weights_version not in self._digests:
             seed = zlib.crc32(repr((self.namespace, weights_version)).encode())
-            positions = np.arange(seed, seed + len(self.tokens), dtype=np.uint64)
-            prefixes = _mix(positions * _ODD + self.tokens.view(np.uint64)).cumsum()
-            self._digests[weights_version] = (prefixes >> np.uint64(32)).astype(np.uint32)
+            terms = self.tokens.view(np.uint64) + np.uint64((seed + 1) * int(_ODD) % 2**64)
+            terms *= _weights(len(terms).bit_length())[: len(terms)]
+            prefixes = np.add.accumulate(terms, out=terms)
+            prefixes >>= np.uint64(32)
+            self._digests[weights_version] = prefixes.astype(np.uint32)
         return self._digests[weights_version]
 
     @cached_property
@@ -173,14 +178,15 @@ class Forward:
     def _kernel(self, actor: Actor, plane: int, array: NDArray[Any]) -> None:
         witness, salt, start = self._model.witness, self._model.salts[plane], self._start
         pages = array.reshape(len(array), PAGE_SIZE, -1).view(np.uint32)
-        expected = self._digests + salt
         if start:
             reader = witness.kernel_access(actor, plane, self._read, write=False)
-            wrong = pages.take(self._read, axis=0).reshape(-1, len(salt))[:start] != expected[:start]
+            found = pages.take(self._read, axis=0).reshape(-1, len(salt))[:start]
+            found -= salt
+            wrong = found != self._digests[:start]
             if np.count_nonzero(wrong):
                 self._found_wrong(witness.snapshot(), reader, plane, int(wrong.any(axis=1).argmax()))
         witness.kernel_access(actor, plane, self._written, write=True)
-        pages.reshape(-1, len(salt))[self._slots] = expected[start:]
+        pages.reshape(-1, len(salt))[self._slots] = self._digests[start:] + salt
 
     def _queue_on_gpu(self, stand_in: StandIn, actor: Actor, plane: int, array: NDArray[Any]) -> None:
         witness, salt, start = self._model.witness, self._model.salts[plane], self._start

@@ -30,8 +30,15 @@ def join(a: Clock, b: Clock) -> Clock:
             a, b = b, a
         if not len(b):
             return a
-        b = np.pad(b, (0, len(a) - len(b)))
+        b = _padded(b, len(a))
     return a if a is b else np.maximum(a, b)
+
+
+def _padded(clock: Clock, num_lanes: int) -> Clock:
+    """Many times as quick as `np.pad`."""
+    wider = np.zeros(num_lanes, np.int64)
+    wider[: len(clock)] = clock
+    return wider
 
 
 class Operation(NamedTuple):
@@ -61,6 +68,7 @@ class OrderChecker:
         self.shadows: dict[Shadow, None] = {}
         self._last: Clock = np.zeros(16, np.int64)
         self._serial = 0
+        self._after_all = 0  # the newest stamp, if its operation comes after every other and so cannot race
         self._actors: dict[int, Actor] = {}
         self._running: set[int] = set()
         self._sweep_at = _MIN_SWEEP
@@ -79,10 +87,11 @@ class OrderChecker:
         lane = int(usable.argmax())
         if not usable[lane]:
             lane = len(clock)
-            self._last = np.pad(self._last, (0, lane))
+            self._last = _padded(self._last, 2 * lane)
             clock = self._widened(clock)
         self._serial += 1
         clock[lane] = self._last[lane] = stamp = self._serial << _LANE_BITS | lane
+        self._after_all = stamp if np.count_nonzero(usable) == len(usable) else 0
         self._actors[stamp] = actor
         self._running.add(stamp)
         return Operation(actor, stamp, clock)
@@ -94,7 +103,8 @@ class OrderChecker:
     def access(self, op: Operation, shadow: Shadow, cells: Cells, write: bool) -> Race | None:
         """Record an access, and return the first earlier one that conflicts and is not ordered before it."""
         clock = self._widened(op.clock)
-        race = self._conflict(op, clock, cells, shadow.write.take(cells), True, write)
+        may_race = op.stamp != self._after_all
+        race = self._conflict(op, clock, cells, shadow.write.take(cells), True, write) if may_race else None
         if write:
             shadow.write[cells] = op.stamp
             for reads in shadow.reads:
@@ -102,10 +112,14 @@ class OrderChecker:
                 (used,) = stamps.nonzero()
                 if not len(used):
                     break
-                race = race or self._conflict(op, clock, cells, stamps, False, True)
+                if may_race:
+                    race = race or self._conflict(op, clock, cells, stamps, False, True)
                 cells = cells.take(used)
                 reads[cells] = 0
             return race
+        if not may_race:
+            shadow.reads[0][cells] = op.stamp
+            return None
         for reads in shadow.reads:
             stamps = reads.take(cells)
             unordered = clock.take(stamps & _LANE_MASK) < stamps
@@ -133,7 +147,7 @@ class OrderChecker:
         return Race(int(cells[unordered[0]]), self._actors[int(stamps[unordered[0]])], wrote, op.actor, writes)
 
     def _widened(self, clock: Clock) -> Clock:
-        return clock if len(clock) == len(self._last) else np.pad(clock, (0, len(self._last) - len(clock)))
+        return clock if len(clock) == len(self._last) else _padded(clock, len(self._last))
 
     def _sweep(self) -> None:
         """Forget the operations that no cell names, and free the lanes that only they used."""

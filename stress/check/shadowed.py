@@ -29,10 +29,7 @@ class ShadowedPool(Witness):
     def touch(self, op: Operation, offsets: Offsets, lengths: Offsets, write: bool) -> None:
         """Report an access to ranges of bytes."""
         first = offsets // self._cell_bytes
-        counts = (offsets + lengths - 1) // self._cell_bytes - first + 1
-        ends = counts.cumsum()
-        cells = (first + counts - ends).repeat(counts)
-        cells += np.arange(len(cells))
+        cells = runs(first, (offsets + (lengths - 1)) // self._cell_bytes - first + 1)
         self.note(op.actor, WROTE if write else READ, self._pages.take(cells), self._planes.take(cells))
         self._check(op, cells, write)
 
@@ -56,6 +53,13 @@ class ShadowedPool(Witness):
         if self._shadow in order.shadows and (race := order.access(op, self._shadow, cells, write)):
             page, plane = int(self._pages[race.cell]), int(self._planes[race.cell])
             self.observer.race(lambda: self.history(page, plane).race(*race[1:]))
+
+
+def runs(firsts: Cells, counts: Cells) -> Cells:
+    """Every number in each run, end to end."""
+    numbers = (firsts + counts - counts.cumsum()).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def locate(geometry: Geometry, offsets: Offsets) -> tuple[Offsets, Offsets]:

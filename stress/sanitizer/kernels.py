@@ -24,6 +24,7 @@ class KernelWatch:
         self._thread = getattr(cache.pool.device.compute, "thread", None)
         self._loading: set[int] = set()  # planes that may have `unawaited` pages
         self._exposed: set[int] = set()  # planes of which the engine has been given a tensor or an array
+        self._checked: dict[str, tuple[object, Pages]] = {}  # the last reads and writes that were declared
         for method in ("tensor", "array"):
             intercept(cache, method, self._expose)
         intercept(cache, "launch", self._launch)
@@ -44,7 +45,7 @@ class KernelWatch:
                 if len(pages):
                     pool.touch_planes(op, planes, pages, write)
 
-        owners = {*pool.owners[written if len(written) else read[-1:]]} - {None}
+        owners = {*pool.owners.take(written if len(written) else read[-1:]).tolist()} - {None}
         self._compute.queue_kernel(owners.pop() if len(owners) == 1 else None, report)
 
     def before_commit(self, seq: Sequence, num_tokens: int | None) -> None:
@@ -91,10 +92,14 @@ class KernelWatch:
             flat = np.asarray(given).ravel()
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidType(f"{name} must be page ids in CPU memory, in a list or a table: {error}") from None
-        pages, last = integers(flat, name), self._pool.geometry.num_pages
-        if len(pages) and not 0 <= pages.min() <= pages.max() <= last:
-            raise InvalidArgument(f"{name} must be page ids, from 0 to {last}")
-        return pages[pages > 0].astype(np.int32)  # page 0 is padding, which any kernel may touch
+        # A pass declares the same table for every plane. It is known by its bytes, since an engine may change it.
+        content = flat.dtype, flat.tobytes()
+        if name not in self._checked or self._checked[name][0] != content:
+            pages, last = integers(flat, name), self._pool.geometry.num_pages
+            if len(pages) and not 0 <= pages.min() <= pages.max() <= last:
+                raise InvalidArgument(f"{name} must be page ids, from 0 to {last}")
+            self._checked[name] = content, pages[pages > 0].astype(np.int32)  # any kernel may touch page 0, the padding
+        return self._checked[name][1]
 
 
 def watch_commits(kernels: KernelWatch) -> type[Sequence]:

@@ -6,7 +6,7 @@ from typing import Any
 from kvcache import CopyPlan, Fence, Memory, Stream
 from kvcache.geometry import Offsets
 from stress.check.order import NO_CLOCK, Operation, join
-from stress.sanitizer.pool import RealPool
+from stress.sanitizer.pool import RealPool, Touched
 from stress.sanitizer.tracker import Tracker, Watched, intercept
 
 
@@ -64,30 +64,38 @@ class StreamWatch:
         source, destination = self._pools.get(src), self._pools.get(dst)
         events: list[Fence] = []
         for plan, fence in zip(plans, fences, strict=True):
-            self._report(plan.length, (source, plan.src, False), (destination, plan.dst, True))
+            self._report_copy(plan, source, destination)
             events.append(self._event(fence))
         return events
 
     def _checksum(
         self, checksum: Callable[..., Fence], memory: Memory, offsets: Offsets, lengths: Offsets, out: list[int]
     ) -> Fence:
-        fence, pool = checksum(memory, offsets, lengths, out), self._pools.get(memory)
+        fence = checksum(memory, offsets, lengths, out)
         # One rank's heads are summed while another's still land in the same pages, which a cell cannot tell apart.
-        if pool is not None and pool.fits(offsets, lengths) and not pool.partly_landed[pool.page_at(offsets)]:
-            self._report(lengths, (pool, offsets, False))
+        if (pool := self._pools.get(memory)) is not None:
+            touched = pool.touched(offsets, lengths)
+            if touched is not None and not pool.partly_landed[touched.pages[0]]:
+                self._report([(pool, touched, False)])
         return self._event(fence)
 
-    def _report(self, lengths: Offsets, *given: tuple[RealPool | None, Offsets, bool]) -> None:
-        sides = [(pool, offsets, write) for pool, offsets, write in given if pool is not None]
-        if not sides or not all(pool.fits(offsets, lengths) for pool, offsets, _ in sides):
-            return
+    def _report_copy(self, plan: CopyPlan, source: RealPool | None, destination: RealPool | None) -> None:
+        sides = []
+        for pool, offsets, write in ((source, plan.src, False), (destination, plan.dst, True)):
+            if pool is not None:
+                if (touched := pool.touched(offsets, plan.length)) is None:
+                    return
+                sides.append((pool, touched, write))
+        if sides:
+            self._report(sides)
 
+    def _report(self, sides: list[tuple[RealPool, Touched, bool]]) -> None:
         def report(op: Operation) -> None:
-            for pool, offsets, write in sides:
-                pool.touch_bytes(op, offsets, lengths, write)
+            for pool, touched, write in sides:
+                pool.report(op, touched, write)
 
-        named, offsets, _ = min(sides, key=lambda side: side[0].geometry.page_first)  # requests own device pages
-        self._queue(named.owners[named.page_at(offsets)], report)
+        named, touched, _ = min(sides, key=lambda side: side[0].geometry.page_first)  # requests own device pages
+        self._queue(named.owners[touched.pages[0]], report)
 
     def _record(self, record: Callable[[], Fence]) -> Fence:
         clock = self.clock  # first, since any thread may record

@@ -38,8 +38,8 @@ class _RemoteWrite:
                     actor.request, actor.site = allocation.request or actor.request, allocation.site
                 self._op = tracker.begin(actor)
             self._num_open += 1
-            if pool.fits(*extents):
-                pool.touch_bytes(self._op, *extents, write=True)
+            if (touched := pool.touched(*extents)) is not None:
+                pool.report(self._op, touched, write=True)
             tracker.end(self._op)
 
     def on_proof(self) -> None:

@@ -52,12 +52,12 @@ class _Writer:
 
     def write(self, plan: CopyPlan) -> Fence:
         fence, pool, tracker = self._inner.write(plan), self._pool, self._tracker
-        if not pool.fits(plan.src, plan.length):
+        if (touched := pool.touched(plan.src, plan.length)) is None:
             return fence
-        page = pool.page_at(plan.src[-1:] + plan.length[-1:] - 1)  # the first may be of a shared prefix
+        page = int(touched.pages[-1])  # the first may be of a shared prefix
         with tracker.lock:
             op = tracker.begin(tracker.actor(self._name, pool.owners[page]))
-            pool.touch_bytes(op, plan.src, plan.length, write=False)
+            pool.report(op, touched, write=False)
             self._all = join(self._all, tracker.end(op))
             self._writes.append(_Write(op, tracker.watched(fence, op.clock), page, pool.journal.entries[-1].step))
         return self._writes[-1].fence
