@@ -43,6 +43,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         keep_replayed(config, items)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Otherwise a test that lacks its decorator would pass with no search, or miss a fixture called `sim`."""
+    marked = any(mark.name == "kvfence" for mark in item.own_markers)
+    if marked and "kvfence_explore" not in getattr(item, "fixturenames", ()):
+        pytest.fail("this test has the kvfence mark and no scenario: decorate it with @stress.scenario", pytrace=False)
+
+
 @pytest.fixture
 def kvfence_explore(request: pytest.FixtureRequest) -> Callable[..., Any]:
     """`stress.explore`, which fails the test on a finding. With `mutant=`, it fails unless the mutant is caught."""

@@ -1,5 +1,6 @@
 """Context-parallel prefill in which each rank stores only its own layers.
 
+    pip install '.[torch]'
     torchrun --standalone --nproc-per-node 4 examples/layer_split.py [--cuda]
 
 Three turns of two conversations go through a pool that holds only one of them, so earlier turns come back from

@@ -2,7 +2,7 @@
 
 import multiprocessing
 
-import torch
+import numpy as np
 
 from hicache import HostTier
 from kvcache import HostDevice, KVCache, Layout
@@ -18,10 +18,11 @@ def prefill_engine(pipe):
         pipe.send(worker.address)
         job = worker.begin("request-1", PROMPT)
         start = job.seq.cached_tokens
-        slots, kv = job.seq.slots(start, len(PROMPT)), torch.tensor(PROMPT[start:])[:, None, None].float()
+        slots, kv = job.seq.slots(start, len(PROMPT)), np.array(PROMPT[start:])[:, None, None]
         for layer in range(LAYOUT.num_layers):
             for name in ("k", "v"):
-                cache.tensor(layer, name).flatten(0, 1)[slots] = kv  # waits for this layer's load, if any
+                plane = cache.array(layer, name)  # waits for this layer's load, if any; `tensor` gives torch's view
+                plane[slots // cache.page_size, slots % cache.page_size] = kv
             job.send(layer=layer)  # goes out while the next layer computes
         job.finish(b"first token")
         while not pipe.poll():  # an engine polls once a step, for as long as it runs
@@ -36,7 +37,7 @@ def decode_engine(prefill_address):
             pass
         if request.error:
             raise request.error
-        keys = cache.tensor(1, "k")[cache.block_table([request.seq])[0]].flatten(0, 1)
+        keys = np.concatenate(cache.array(1, "k")[cache.block_table([request.seq])[0]])
         print(request.metadata, "and", len(request.seq), "tokens, intact:", keys[:100, 0, 0].tolist() == PROMPT)
         print("the next token goes to slot", cache.step([request.seq], [100])[0])
         request.seq.release()

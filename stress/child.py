@@ -30,9 +30,8 @@ from transport.delivery import Delivery
 
 STEP_WAIT_S = 0.001
 _CONTEXT = multiprocessing.get_context("forkserver")
-# A worker imports the command again. Its parts are loaded once, but not `stress.cli`, which may be run as `__main__`.
-_COMMANDS = [f"stress.commands.{name}" for name in ("explore", "repro", "stress")]
-_CONTEXT.set_forkserver_preload([*_COMMANDS, "stress.real", "transport.links.shm", "transport.links.tcp"])
+# A worker imports the command again. Typer is loaded once, but not `stress.cli`, which may be run as `__main__`.
+_CONTEXT.set_forkserver_preload(["typer", "stress.real", "transport.links.shm", "transport.links.tcp"])
 
 
 @dataclass(frozen=True)

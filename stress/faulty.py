@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from unittest import mock
 
 from hicache.store import Lane, Store, StoreError
 from kvcache import Memory, Pool
@@ -25,7 +24,7 @@ class LossyNetwork:
                 for _ in range(1 + self.faults.fires("repeated-message")):
                     send(peer, data)
 
-        mock.patch.object(wiring.channel, "send", lossy_send).start()
+        wiring.channel.send = lossy_send  # type: ignore[method-assign]
         return wiring
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 import numpy as np
 from msgspec import DecodeError, Meta, Raw, Struct, field, json
 
+from kvcache import InvalidArgument
 from stress.workload import Request, Workload
 
 MAX_FILE_BYTES = 2**30
@@ -24,7 +25,7 @@ _PromptLength = Annotated[int, Meta(ge=1, le=MAX_PROMPT_TOKENS)]
 _OutputLength = Annotated[int, Meta(ge=0, le=MAX_OUTPUT_TOKENS)]
 
 
-class TraceError(ValueError):
+class TraceError(InvalidArgument):
     """The message is `FILE:LINE: cause`, or `PATH: cause` where no one line is at fault."""
 
 

@@ -4,7 +4,6 @@ import inspect
 import logging
 import re
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,8 +15,9 @@ from stress.api.errors import ScenarioError, plain_function
 from stress.api.mutant import FENCED, Mutant
 from stress.api.sim import Hung
 from stress.check.actor import is_go_between, source_line
-from stress.check.findings import Access, Finding, Findings, Kind
+from stress.check.findings import Access, Finding, Kind
 from stress.check.journal import Journal
+from stress.check.run import Run
 from stress.choices import Chooser
 from stress.sim.backend import SimBackend
 from stress.sim.world import SCENARIO
@@ -25,14 +25,6 @@ from stress.sim.world import SCENARIO
 MAX_HISTORY = 50_000
 _SIGNAL_STATUSES = range(129, 160)  # how the command unwinds on SIGTERM, which can come in any run
 Body = Callable[..., object]
-
-
-@dataclass(frozen=True)
-class Run:
-    found: Findings
-    fired: Counter[str]  # faults, and the events of `Sim.maybe`
-    history: Journal
-    allowed: frozenset[str] = frozenset()  # those that could have fired
 
 
 @dataclass(eq=False)

@@ -1,1 +1,1 @@
-"""One module for each of the `kvfence` commands."""
+"""One module for each of the `kvfence` commands, with its function `run`, and what they share."""

@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import box
-from rich.table import Table
 
 from kvcache import InvalidArgument
 from stress.commands.options import BackendName, DevicesOption, JsonOption, LinkOption, make_setting
+from stress.commands.tables import make_table, setting_json
 from stress.commands.terminal import Terminal, print_json
 from stress.scenarios import MUTANTS, SCENARIOS
 
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from stress.demo import Showing
 
 
-def demo(
+def run(
     model: Annotated[
         str | None, typer.Option(help="A Llama-style model's name or folder. By default SmolLM2-135M-Instruct.")
     ] = None,
@@ -25,30 +24,19 @@ def demo(
     seed: Annotated[int, typer.Option(min=0, help="Picks the requests.")] = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what the two reported races do to a real model's text, and the same runs with the fences."""
     if backend is BackendName.SIM:
         raise InvalidArgument("the simulator cannot run a real model: use --backend host or cuda")
     setting = make_setting(backend, link, rdma_devices)
     # Imported only now, since torch is slow to load. The first says what to install if it is missing.
     from kvfence.reference import DEFAULT_MODEL
-    from stress.demo import run
+    from stress.demo import run as run_demo
 
     name = model or DEFAULT_MODEL
     Terminal(stderr=True).print(f"Running {name}, greedily in fp32; {setting}.", soft_wrap=True)
-    showings = run(name, setting, seed)
+    showings = run_demo(name, setting, seed)
     surprises = [f"{s.name} under {variant}" for s in showings for variant in s.variants if not s.as_expected(variant)]
     if as_json:
-        scenarios = list(map(_json, showings))
-        print_json(
-            {
-                "backend": setting.backend,
-                "link": setting.link,
-                "seed": seed,
-                "order_checked": False,
-                "model": name,
-                "scenarios": scenarios,
-            }
-        )
+        print_json({**setting_json(setting, seed), "model": name, "scenarios": list(map(_json, showings))})
     else:
         _print(showings, surprises)
     raise typer.Exit(1 if surprises else 0)
@@ -70,7 +58,8 @@ def _print(showings: list["Showing"], surprises: list[str]) -> None:
         console.print(f"\n{showing.name}: {SCENARIOS[showing.name].summary}", style="bold", soft_wrap=True)
         for name in showing.variants.keys() & MUTANTS.keys():
             console.print(f"{name}: {MUTANTS[name].summary}\n", soft_wrap=True)
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, expand=True)
+        table = make_table()
+        table.expand = True
         table.add_column("plain transformers", ratio=1, overflow="fold")
         for name, (_, found) in showing.variants.items():
             faults = ", ".join(kind.replace("_", " ") for kind, count in found.counts().items() if count)

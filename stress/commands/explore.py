@@ -26,7 +26,7 @@ from stress.search import locate, record
 from stress.search.shell import command, not_an_option
 
 
-def explore(
+def run(
     scenario: Annotated[str, typer.Argument(help="A name from `kvfence list`, or path.py:name.")],
     mutant: Annotated[str | None, typer.Option(help="One of the scenario's. By default, the real code.")] = None,
     strategy: Annotated[
@@ -48,7 +48,6 @@ def explore(
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Search a scenario's schedules and faults for a finding, shrink it, and save it for `kvfence replay`."""
     check_sim(backend)
     check_outputs(Path(out), html, perfetto)
     record.check_target(out)

@@ -1,12 +1,10 @@
 """The options that commands share."""
 
-from collections.abc import Collection
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from kvcache import InvalidArgument
 from stress.setting import DEFAULT_LINKS, Setting
 
 
@@ -36,15 +34,10 @@ PrefillHostOption = Annotated[
 PrefillPythonOption = Annotated[
     str | None, typer.Option(help="How to run Python there: 'ssh NAME PATH/python'.", rich_help_panel=_MACHINES)
 ]
+MutantOption = Annotated[str | None, typer.Option(help="Remove one fence; see `kvfence list`.")]
 SanitizeOption = Annotated[bool, typer.Option("--sanitize", help="On host or cuda, check order as well as content.")]
 SeedOption = Annotated[int, typer.Option(min=0, help="On sim, the same seed gives the same result.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def known(name: str, names: Collection[str], kind: str) -> str:
-    if name not in names:
-        raise InvalidArgument(f"no {kind} is called {name!r}; choose from {', '.join(names)}")
-    return name
 
 
 def make_setting(

@@ -22,7 +22,7 @@ from stress.search import replay as search
 from stress.search.shell import command, not_an_option
 
 
-def replay(
+def run(
     file: Annotated[Path, typer.Argument(help="Saved by `kvfence explore`, or by a failing test.")],
     scenario: Annotated[str | None, typer.Option(help="path.py:name, in place of what the file names.")] = None,
     mutant: Annotated[str | None, typer.Option(help="In place of the file's. `fenced` is the real code.")] = None,
@@ -33,7 +33,6 @@ def replay(
     seed: Annotated[int, typer.Option(min=0, help="It has no effect: the file holds every choice.")] = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a saved run again. Exit status: 1 a finding, 0 the same choices and none, 2 other choices and none."""
     check_sim(backend)
     check_outputs(file, html, perfetto)
     with users_code(as_json):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvcache import InvalidArgument
-from stress import render
+from stress.commands import repro_output as output
 from stress.commands.options import (
     BackendName,
     BackendOption,
@@ -17,17 +17,19 @@ from stress.commands.options import (
     PrefillPythonOption,
     SanitizeOption,
     SeedOption,
-    known,
     make_setting,
 )
 from stress.commands.terminal import Terminal, print_json
 from stress.repro import DEFAULT_RUNS, reproduce_all
 from stress.scenarios import REPORTED, SCENARIOS
+from stress.search.locate import built_in
+from stress.search.shell import command
+from stress.setting import DEFAULT_LINKS
 
 _MAX_IN_DETAIL = 3
 
 
-def repro(
+def run(
     scenarios: Annotated[list[str] | None, typer.Argument(help="By default, the two reported races.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every scenario.")] = False,
     runs: Annotated[
@@ -45,10 +47,11 @@ def repro(
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Run scenarios with their mutants, which must fail, and with the real code, which must not."""
     if scenarios and everything:
         raise InvalidArgument("name scenarios or pass --all, not both")
-    names = [known(name, SCENARIOS, "scenario") for name in (SCENARIOS if everything else scenarios or REPORTED)]
+    if any(".py" in name for name in scenarios or ()):
+        raise InvalidArgument("repro runs the built-in scenarios: for your own, use `kvfence explore path.py:name`")
+    names = [built_in(name).name for name in (SCENARIOS if everything else scenarios or REPORTED)]
     setting = make_setting(backend, link, rdma_devices, host, prefill_host, prefill_python, sanitize=sanitize)
     left_out = [name for name in names if backend is not BackendName.SIM and not SCENARIOS[name].real]
     if left_out and not everything:
@@ -57,16 +60,22 @@ def repro(
     results = reproduce_all(chosen, setting, seed, runs or DEFAULT_RUNS[backend], jobs)
     as_expected = all(variant.as_expected for variants in results.values() for variant in variants)
     if as_json:
-        print_json({**render.repro_json(results, setting, seed), "left_out": left_out})
+        print_json({**output.repro_json(results, setting, seed), "left_out": left_out})
         raise typer.Exit(0 if as_expected else 1)
     console = Terminal()
     if len(results) > _MAX_IN_DETAIL:
-        render.print_catalogue(console, results, setting)
+        output.print_catalogue(console, results, setting)
     else:
         for name, variants in results.items():
-            render.print_repro(console, name, variants, setting)
+            output.print_repro(console, name, variants, setting)
     if left_out:
         console.print(f"Left out, since they run only on --backend sim: {', '.join(left_out)}.\n", soft_wrap=True)
+    if backend is BackendName.SIM and len(chosen) <= _MAX_IN_DETAIL and chosen[0].mutants:
+        mutant = chosen[0].mutants[0]
+        options = ["--mutant", mutant.name, "--kind", mutant.shows, "--html", "race.html"]
+        options += [] if setting.link == DEFAULT_LINKS[backend] else ["--link", setting.link]
+        drawing = command("kvfence", "stress.cli", "explore", chosen[0].name, *options)
+        console.print(f"For a timeline:\n  {drawing}\n", soft_wrap=True)
     if as_expected:
         console.print("As expected: every mutant showed its fault, and the real code showed none.")
     raise typer.Exit(0 if as_expected else 1)

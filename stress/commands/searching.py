@@ -53,7 +53,7 @@ def write_views(subject: Subject, trace: Trace, html: Path | None, perfetto: Pat
         if path is not None:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write(path, trace.run, str(subject), [str(step) for step in trace.steps])
+                write(path, trace.run, str(subject), trace.steps)
             except OSError as error:
                 raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
             say(f"Wrote {path}.", stderr=True)

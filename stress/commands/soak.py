@@ -6,39 +6,40 @@ from typing import Annotated
 import typer
 
 from kvcache import InvalidArgument
-from stress import render
 from stress import soak as soaking
+from stress.api.mutant import FENCED
 from stress.cluster import FAULT_RATES, Result
+from stress.commands import stress_output as output
 from stress.commands.options import (
     BackendName,
     BackendOption,
     DevicesOption,
     JsonOption,
     LinkOption,
+    MutantOption,
     SeedOption,
-    known,
     make_setting,
 )
 from stress.commands.terminal import Terminal, print_json
+from stress.names import known
 from stress.scenarios import MUTANTS
 
 DEFAULT_REQUESTS = 10_000
 
 
-def soak(
+def run(
     requests: Annotated[int | None, typer.Option(min=1, help=f"By default {DEFAULT_REQUESTS:,}.")] = None,
     minutes: Annotated[float | None, typer.Option(help="Run for this long instead.")] = None,
-    mutant: Annotated[str | None, typer.Option(help="Remove one fence; see `kvfence list`.")] = None,
+    mutant: MutantOption = None,
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
     rdma_devices: DevicesOption = None,
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Run many short requests with every fault on, and bound the rate of corruption and the growth of memory."""
     if minutes is not None and (requests is not None or not 0 < minutes < math.inf):
         raise InvalidArgument("pass --requests or a positive --minutes, not both")
-    variant = "fenced" if mutant is None else known(mutant, MUTANTS, "mutant")
+    variant = FENCED.name if mutant is None else known(mutant, MUTANTS, "mutant")
     setting, errors = make_setting(backend, link, rdma_devices), Terminal(stderr=True)
 
     def show(sample: soaking.Sample, result: Result) -> None:
@@ -50,9 +51,9 @@ def soak(
     if as_json:
         memory = done.memory and dict(zip(("after_a_quarter", "at_end"), done.memory, strict=True))
         extra = {"corrupt_rate_upper_95": done.upper_bound, "resident_bytes": memory}
-        print_json(render.stress_json(done.result, setting, seed) | extra)
+        print_json(output.stress_json(done.result, setting, seed) | extra)
     else:
-        render.print_stress(out := Terminal(), done.result, setting)
+        output.print_stress(out := Terminal(), done.result, setting)
         if done.upper_bound is not None:
             out.print(
                 f"With 95% confidence, under {done.upper_bound * 1e4:.2g} in 10,000 completed requests of this load "

@@ -7,10 +7,10 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from kvcache import InvalidArgument
-from stress import render
 from stress.agents import coding_agents
 from stress.api.mutant import FENCED
 from stress.cluster import FAULT_RATES, Cluster, Result
+from stress.commands import stress_output as output
 from stress.commands.options import (
     BackendName,
     BackendOption,
@@ -18,26 +18,27 @@ from stress.commands.options import (
     HostOption,
     JsonOption,
     LinkOption,
+    MutantOption,
     PrefillHostOption,
     PrefillPythonOption,
     SanitizeOption,
     SeedOption,
-    known,
     make_setting,
 )
 from stress.commands.terminal import Terminal, print_json
+from stress.names import known
 from stress.scenarios import MUTANTS
 from stress.traces import read_trace
 
 DEFAULT_REQUESTS = 1000
 
 
-def stress(
+def run(
     trace: Annotated[Path | None, typer.Option(help="A Mooncake or coding-agent trace, or a folder of them.")] = None,
     requests: Annotated[
         int | None, typer.Option(min=1, help=f"By default {DEFAULT_REQUESTS}, or the whole trace.")
     ] = None,
-    mutant: Annotated[str | None, typer.Option(help="Remove one fence; see `kvfence list`.")] = None,
+    mutant: MutantOption = None,
     tiers: Annotated[str, typer.Option(help="The prefill workers' tiers: none, host, or host,disk.")] = "host",
     backend: BackendOption = BackendName.SIM,
     link: LinkOption = None,
@@ -49,7 +50,6 @@ def stress(
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Load a cluster of prefill and decode workers, with timeouts, stalls, crashes and lost messages."""
     variant = FENCED.name if mutant is None else known(mutant, MUTANTS, "mutant")
     chosen = {known(tier.strip(), ("host", "disk", "none"), "tier") for tier in tiers.split(",")}
     if chosen not in ({"none"}, {"host"}, {"host", "disk"}):
@@ -81,7 +81,7 @@ def stress(
 
         result = Cluster(opened, workload, chosen).run(show)
     if as_json:
-        print_json(render.stress_json(result, setting, seed))
+        print_json(output.stress_json(result, setting, seed))
     else:
-        render.print_stress(Terminal(), result, setting)
+        output.print_stress(Terminal(), result, setting)
     raise typer.Exit(0 if result.found.clean else 1)

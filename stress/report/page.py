@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from stress.api.scenario import Run
 from stress.check.findings import Access
+from stress.check.run import Run
 from stress.report import selection, words
 from stress.report.figure import Figure, colour, focused
 from stress.report.layout import Layout
@@ -23,7 +23,7 @@ _KEY = (
 )
 
 
-def write_html(path: Path, run: Run, title: str, steps: Sequence[str]) -> None:
+def write_html(path: Path | str, run: Run, title: str, steps: Sequence[object] = ()) -> None:
     """Each finding in words and as a timeline, then the schedule's `steps`, then the run around the first finding."""
     timeline, html = Timeline(run), Element("html", lang="en")
     _head(add(html, "head"), title)
@@ -44,10 +44,10 @@ def write_html(path: Path, run: Run, title: str, steps: Sequence[str]) -> None:
     if steps:
         section = add(main, "section", "more", id="schedule")
         add(section, "h2", "", f"The schedule, in {counted(len(steps), 'step')}")
-        _list(section, steps)
+        _list(section, list(map(str, steps)))
     if timeline.num_recorded:
         _whole(add(main, "section", "more", id="run"), timeline)
-    path.write_bytes(f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n".encode())
+    Path(path).write_bytes(f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n".encode())
 
 
 def _head(head: Element, title: str) -> None:

@@ -10,8 +10,8 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
-from stress.api.scenario import Run
 from stress.check.actor import source_line
+from stress.check.run import Run
 from stress.report import words
 from stress.report.timeline import Event, Lane, Subject, Timeline, operations, stack
 
@@ -20,10 +20,10 @@ _REPORT_PID = 1
 _MAX_NAME = 80
 
 
-def write_perfetto(path: Path, run: Run, title: str, steps: Sequence[str]) -> None:
+def write_perfetto(path: Path | str, run: Run, title: str, steps: Sequence[object] = ()) -> None:
     timeline, trace = Timeline(run), _Trace(title)
     end = timeline.events[-1].position if timeline.events else 0
-    told = {"steps": list(steps), "dropped_events": timeline.num_dropped}
+    told = {"steps": list(map(str, steps)), "dropped_events": timeline.num_dropped}
     trace.slice(trace.thread(_REPORT_PID, "run"), "run", f"{title} (1 ms is one step)", 0, end, told)
     trace.lanes(timeline)
     for subject in timeline.subjects:
@@ -32,7 +32,7 @@ def write_perfetto(path: Path, run: Run, title: str, steps: Sequence[str]) -> No
         trace.owners(subject, end)
     trace.events.sort(key=lambda event: (event.get("ts", -1), -event.get("dur", 0)))  # a parent before its children
     lines = ",\n".join(json.dumps(_printable(event), separators=(",", ":")) for event in trace.events)
-    path.write_bytes(f'{{"traceEvents":[\n{lines}\n]}}\n'.encode())
+    Path(path).write_bytes(f'{{"traceEvents":[\n{lines}\n]}}\n'.encode())
 
 
 class _Trace:

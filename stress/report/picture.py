@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from stress.api.scenario import Run
+from stress.check.run import Run
 from stress.report import words
 from stress.report.figure import focused
 from stress.report.layout import MARGIN
@@ -15,7 +15,7 @@ WIDTH = 850
 _LINE_HEIGHT = 19
 
 
-def write_svg(path: Path, run: Run, title: str) -> None:
+def write_svg(path: Path | str, run: Run, title: str) -> None:
     """It paints its own background, so it can be read on any page, whichever colour scheme it follows."""
     timeline = Timeline(run)
     subject = timeline.subjects[0]
@@ -46,4 +46,4 @@ def write_svg(path: Path, run: Run, title: str) -> None:
     height = y + MARGIN
     paper.set("height", str(height - 1))
     svg.attrib |= {"width": str(drawn.width), "height": str(height), "viewBox": f"0 0 {drawn.width} {height}"}
-    path.write_bytes(f"{tostring(svg, 'unicode')}\n".encode())
+    Path(path).write_bytes(f"{tostring(svg, 'unicode')}\n".encode())

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stress.api.scenario import Run
 from stress.check.actor import Actor
 from stress.check.findings import Access, Finding, Kind
 from stress.check.journal import ABORTED, ALLOCATED, FREED, NO_PAGES, READ, RECEIVED, SENT, WROTE, Entry
+from stress.check.run import Run
 from stress.sim.world import SCENARIO
 
 SCHEDULER = "scheduler"

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 from hicache import HostTier
 from kvcache import Device, GroupCache, InvalidState, KVCache, KVFenceError, Ledger, Memory, Pool, Sequence, SplitCache
 from kvcache.checks import Integers, integer, text
-from stress.api.scenario import Run
 from stress.check.findings import Finding, Findings
 from stress.check.journal import MAX_ENTRIES
+from stress.check.run import Run
 from stress.sanitizer.kernels import KernelWatch, watch_commits
 from stress.sanitizer.links import WiringWatch
 from stress.sanitizer.pool import RealPool
@@ -64,7 +64,7 @@ class Sanitizer:
         return found
 
     def run(self) -> Run:
-        """A copy of the findings and the recent events, which `stress.report.write_html` can draw."""
+        """A copy of the findings and the recent events, which `stress.write_html` can draw."""
         with self._tracker.lock:
             history = copy(self._tracker.history)
             assert history is not None

@@ -12,6 +12,7 @@ from kvcache.checks import integer
 from stress.api.mutant import Mutant
 from stress.api.scenario import Scenario
 from stress.check.findings import Kind
+from stress.names import known
 from stress.search.determinism import check_repeats, not_deterministic
 from stress.search.exhaustive import Exhaustive
 from stress.search.mixed import Mixed
@@ -86,16 +87,12 @@ def explore(
     depend on `jobs`, which is by default the number of cores. Nothing is saved: see `Failure.save`.
     """
     subject, jobs, seed = Subject.of(scenario, mutant, link), usable_jobs(jobs), integer(seed, "seed", 0, _UNLIMITED)
-    if kind is not None and kind not in list(Kind):
-        raise InvalidArgument(f"no kind of finding is called {kind!r}; choose from {', '.join(Kind)}")
-    wanted = None if kind is None else Kind(kind)
-    name = strategy or ("mixed" if bound is None else EXHAUSTIVE)
+    wanted = None if kind is None else Kind(known(kind, list(Kind), "kind of finding"))
+    name = known(strategy or ("mixed" if bound is None else EXHAUSTIVE), [*SAMPLERS, EXHAUSTIVE], "strategy")
     search: Strategy[Any]
     if name == EXHAUSTIVE:
         bound = DEFAULT_BOUND if bound is None else integer(bound, "bound", 0, _UNLIMITED)
         search, limit = Exhaustive(subject, bound), _UNLIMITED
-    elif name not in SAMPLERS:
-        raise InvalidArgument(f"no strategy is called {name!r}; choose from {', '.join([*SAMPLERS, EXHAUSTIVE])}")
     elif bound is not None:
         raise InvalidArgument(f"a bound is for the {EXHAUSTIVE} strategy, not {name}")
     else:

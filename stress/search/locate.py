@@ -13,21 +13,21 @@ from kvcache import InvalidArgument
 from stress.api.errors import ScenarioError
 from stress.api.scenario import Scenario
 from stress.check.actor import source_line
+from stress.names import known
 
 _MAX_SOURCE_BYTES = 4 << 20
 
 
 def find(reference: str) -> Scenario:
     """Imports the file, if one is named. For a name that came from a replay file, ask `is_trusted` first."""
-    if reference in (built_in := _built_in()):
-        return built_in[reference]
-    file, _, name = reference.rpartition(":")
+    file, _, name = reference.replace(".py::", ".py:").rpartition(":")  # pytest writes two colons
     if reference.endswith(".py"):
         file, name = reference, ""
     if not file:
-        raise InvalidArgument(f"no scenario is called {reference!r}; see `kvfence list`, or give path.py:name")
+        return built_in(reference)
     if not file.endswith(".py") or not Path(file).is_file():
-        raise InvalidArgument(f"{file} is not a Python file" if Path(file).exists() else f"there is no file {file}")
+        problem = f"{file} is not a Python file" if Path(file).exists() else f"there is no file {file}"
+        raise InvalidArgument(f"{problem}; name a scenario as path/to/file.py:NAME")
     members = vars(_import(Path(file).resolve()))
     scenarios = {key: value for key, value in members.items() if isinstance(value, Scenario)}
     if (found := scenarios.get(name) or next((s for s in scenarios.values() if s.name == name), None)) is not None:
@@ -38,9 +38,19 @@ def find(reference: str) -> Scenario:
     raise InvalidArgument(f"{problem}; it has {', '.join(scenarios) or 'none'}")
 
 
+def built_in(name: str) -> Scenario:
+    from stress.scenarios import SCENARIOS  # slow to import, and a user's own scenario needs none of them
+
+    owners = [each.name for each in SCENARIOS.values() for mutant in each.mutants if mutant.name == name]
+    if owners and name not in SCENARIOS:
+        raise InvalidArgument(f"{name} is a mutant, and its scenario is {owners[0]}")
+    return SCENARIOS[known(name, SCENARIOS, "scenario")]
+
+
 def reference_to(scenario: Scenario) -> str | None:
     """None for one that no file has at its top level, such as a closure."""
-    if _built_in().get(scenario.name) is scenario:
+    built_ins: dict[str, Scenario] = getattr(sys.modules.get("stress.scenarios"), "SCENARIOS", {})
+    if built_ins.get(scenario.name) is scenario:
         return scenario.name
     members = getattr(inspect.unwrap(scenario.body), "__globals__", {})
     name = next((key for key, value in members.items() if value is scenario), None)
@@ -79,12 +89,6 @@ def _is_decorator(node: ast.expr) -> bool:
     while isinstance(node, ast.Call):
         node = node.func
     return ast.unparse(node) in ("scenario", "stress.scenario")
-
-
-def _built_in() -> dict[str, Scenario]:
-    from stress.scenarios import SCENARIOS  # they import `stress`, which imports this
-
-    return SCENARIOS
 
 
 def _import(path: Path) -> ModuleType:

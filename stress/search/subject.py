@@ -8,9 +8,11 @@ from functools import cached_property
 from kvcache import InvalidArgument
 from stress.api.errors import ScenarioError
 from stress.api.mutant import FENCED, Mutant
-from stress.api.scenario import Run, Scenario
+from stress.api.scenario import Scenario
 from stress.check.findings import Finding, Kind
+from stress.check.run import Run
 from stress.choices import Chooser, Topic
+from stress.names import known
 from stress.search.steps import Choice, Following, Steps, steps_of
 
 REVOCABLE = {"rdma": True, "tcp": True, "shm": False, "cuda-ipc": False}
@@ -54,8 +56,7 @@ class Subject:
     def of(cls, scenario: Scenario, mutant: Mutant | str | None, link: str) -> "Subject":
         if not isinstance(scenario, Scenario):
             raise InvalidArgument(f"expected a function decorated with @scenario, not {type(scenario).__name__}")
-        if link not in REVOCABLE:
-            raise InvalidArgument(f"no link is called {link!r}; choose from {', '.join(REVOCABLE)}")
+        known(link, REVOCABLE, "link")
         try:
             inspect.signature(scenario.body).bind(*range(scenario.num_arguments))
         except TypeError as error:

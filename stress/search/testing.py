@@ -99,6 +99,9 @@ def collect(collector: pytest.Module | pytest.Class, name: str) -> Any:
     scenario: Scenario = getattr(collector.obj, name)
     parameters = list(inspect.signature(scenario.body).parameters.values())
     num_selves = int(isinstance(collector, pytest.Class))
+    if len(parameters) < num_selves + scenario.num_arguments and all(p.kind != p.VAR_POSITIONAL for p in parameters):
+        given = "a sim and a case" if scenario.cases else "a sim"
+        raise pytest.Collector.CollectError(f"{name} is a scenario, so it must take {given}")
     fixtures = parameters[num_selves + scenario.num_arguments :]
 
     @wraps(scenario.body)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,15 @@ import pytest
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("repro nonsense", "choose from pd-abort"),
+        ("repro pd_abort", "the closest in `kvfence list` is pd-abort"),
+        ("repro free-on-abort", "is a mutant, and its scenario is pd-abort"),
+        ("repro examples/buggy_allocator.py:reuse", "use `kvfence explore"),
+        ("explore examples.buggy_allocator:reuse", "as path/to/file.py:NAME"),
+        ("explore examples/buggy_allocator.py::nonsense", "has no scenario 'nonsense'; it has reuse"),
         ("repro pd-abort --all", "not both"),
         ("repro --runs 0", "--runs"),
         ("repro --backend host --link cuda-ipc", "needs pools on a GPU"),
-        ("stress --mutant nonsense", "choose from free-on-abort"),
+        ("stress --mutant nonsense", "no mutant is called 'nonsense'; see `kvfence list`"),
         ("stress --tiers disk", "through host memory"),
         ("stress --tiers tape", "no tier is called 'tape'"),
         ("stress --rdma-device mlx5_0", "--rdma-device needs"),
@@ -43,6 +48,18 @@ def test_what_doctor_lacks_is_an_error_and_never_a_fallback(kvfence):
     for name, arguments in (("cuda back end", "--backend cuda"), ("rdma link", "--backend host --link rdma")):
         if not checks[name]["works"]:
             assert kvfence("repro", *arguments.split(), status=2).stderr.startswith("kvfence: ")
+
+
+def test_the_version_and_each_command_s_help(kvfence):
+    assert kvfence("--version").stdout == f"kvfence {version('kvfence')}\n"
+    assert "--requests" in kvfence("stress", "-h").stdout
+    assert "Did you mean 'repro'" in kvfence("repo", status=2).stderr
+
+
+def test_repro_names_a_command_that_draws_the_race(kvfence, tmp_path):
+    command = re.search(r"For a timeline:\n(.*)", kvfence("repro", "pd-abort", "--runs", 3).stdout)[1]
+    assert subprocess.run(command, shell=True, capture_output=True, cwd=tmp_path).returncode == 1
+    assert "B reads wrong bytes" in (tmp_path / "race.html").read_text()
 
 
 def test_list_names_every_mutant_under_its_scenario(kvfence):

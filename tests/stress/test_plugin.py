@@ -86,6 +86,16 @@ def test_scenarios_are_collected_and_their_replay_commands_work(pytester):
     assert subprocess.run(commands[0], shell=True, capture_output=True).returncode == 0
 
 
+def test_a_test_that_cannot_be_searched_says_why(pytester):
+    pytester.makepyfile(
+        test_undecorated="import pytest\n@pytest.mark.kvfence(runs=2)\ndef test_it(sim): pass",
+        test_no_sim="import stress\n@stress.scenario\ndef test_it(): pass",
+    )
+    result = pytester.runpytest_subprocess("--continue-on-collection-errors")
+    result.assert_outcomes(errors=2)
+    assert "decorate it with @stress.scenario" in result.stdout.str() and "must take a sim" in result.stdout.str()
+
+
 def test_a_damaged_replay_file_is_a_usage_error(pytester):
     pytester.makefile(".json", bad="{")
     result = pytester.runpytest_subprocess("--kvfence-replay=bad.json")

@@ -9,10 +9,11 @@ import pytest
 
 from kvcache import Component, Geometry, Layout
 from stress import Kind, scenario
-from stress.api.scenario import MAX_HISTORY, Run
+from stress.api.scenario import MAX_HISTORY
 from stress.check.findings import Finding, Findings
 from stress.check.journal import EVENT, WROTE, Journal
 from stress.check.observer import Observer
+from stress.check.run import Run
 from stress.check.witness import Witness
 from stress.choices import Choices
 from stress.scenarios import MUTANTS, SCENARIOS

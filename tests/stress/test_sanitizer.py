@@ -15,8 +15,7 @@ from hicache import DiskTier, HostTier
 from kvcache import CopyPlan, HostDevice, InvalidArgument, InvalidState, KVCache, Sequence, all_of
 from kvcache.chain import Chain
 from kvcache.fence import stopped_fence
-from stress import RacesFound, Sanitizer
-from stress.report import write_html
+from stress import RacesFound, Sanitizer, write_html
 from stress.scenarios import variant
 from tests.gpu.devices import CUDA_KINDS, Host, opened
 from tests.kvcache.helpers import gated, prompt, wait

@@ -37,7 +37,7 @@ def across(hosts, *arguments):
     machines = ["--host", ADDRESSES[0], "--prefill-host", ADDRESSES[1], "--prefill-python", hosts[1]]
     command = [*hosts[0].split(), "-m", "stress.cli", *arguments, "--backend", "host", "--link", "tcp", *machines]
     done = subprocess.run([*command, "--json"], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout + done.stderr
     return json.loads(done.stdout)
 
 
