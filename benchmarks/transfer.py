@@ -7,8 +7,9 @@ Each contender has a sending and a receiving process, and they take turns, so th
 falls on all of them. Every one moves the same fragments of a 32-layer pool, and every byte of every transfer is
 checked. The clock runs from a common start until the receiver knows that it has the bytes. For kvfence that
 includes acquiring pages, the grant, planning and the fences. The others are given both sides' pages beforehand.
+One page is also timed like for like, "from KV ready": both sides have their pages, and prefill has the grant.
 
-The first run installs the peers under build/peers. It needs 9 GiB of memory, and `unshare` and `ip`: Mooncake
+The first run installs the peers in build/envs (500 MB). It needs 9 GiB of memory, and `unshare` and `ip`: Mooncake
 listens on every interface, so everything runs in a network namespace that has only loopback.
 """
 
@@ -20,6 +21,7 @@ import sys
 import time
 from contextlib import ExitStack
 from multiprocessing.connection import Pipe
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -30,6 +32,8 @@ from transfer_kvfence import SHAPES
 
 from kvcache import CopyPlan
 
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / "build/envs/transfer"
 TOTAL_BYTES = 256 << 20
 PAGE_ROUNDS_PER_ROUND = 8
 LEAD_S = 0.002
@@ -63,7 +67,7 @@ class Pair:
     def __init__(self, name, work, stack):
         self._name, self._pipes = name, []
         driver, *options = CONTENDERS[name]
-        python = transfer_peers.PYTHON if is_peer(name) else sys.executable
+        python = PEERS / "bin/python" if is_peer(name) else sys.executable
         for sender, between in zip((True, False), Pipe(), strict=True):
             ours, theirs = Pipe()
             with theirs, between:
@@ -74,15 +78,15 @@ class Pair:
             stack.callback(process.kill)
             ours.send((driver, options, work.fragment_bytes, work.num_pages, sender))
 
-    def transfer(self, num_pages):
+    def transfer(self, num_pages, pages_known):
         """The seconds that it took."""
-        is_told, _ = self._ask(num_pages)
+        is_told, _ = self._ask((num_pages, pages_known))
         (send_start, sent), (receive_start, received) = self._ask(time.monotonic() + LEAD_S)
         self._ask(None)
         return (received if is_told else sent) - min(send_start, receive_start)
 
     def finish(self):
-        self._ask(0)
+        self._ask(None)
 
     def _ask(self, message):
         try:
@@ -107,20 +111,22 @@ def measure(names, size_kib, num_rounds):
     with ExitStack() as stack:
         pairs = {name: Pair(name, work, stack) for name in names}
 
-        def take_turns(num_pages, count):
+        def take_turns(num_pages, count, pages_known=False):
             seconds = {name: [] for name in names}
             order = np.random.default_rng(0)
             for _ in range(count + 1):
                 for name in order.permutation(names):
-                    seconds[name].append(pairs[name].transfer(num_pages))
+                    seconds[name].append(pairs[name].transfer(num_pages, pages_known))
             return {name: samples[1:] for name, samples in seconds.items()}  # the first connects and warms up
 
-        bulk = take_turns(work.num_pages, num_rounds)
-        load = os.getloadavg()[0]
-        page = take_turns(1, num_rounds * PAGE_ROUNDS_PER_ROUND)
+        result = {"fragment_kib": size_kib, "fragments": num_fragments}
+        result["bulk_s"] = take_turns(work.num_pages, num_rounds)
+        result["load"] = os.getloadavg()[0]
+        result["page_s"] = take_turns(1, num_rounds * PAGE_ROUNDS_PER_ROUND)
+        result["ready_page_s"] = take_turns(1, num_rounds * PAGE_ROUNDS_PER_ROUND, pages_known=True)
         for pair in pairs.values():
             pair.finish()
-    return {"fragment_kib": size_kib, "fragments": num_fragments, "load": load, "bulk_s": bulk, "page_s": page}
+    return result
 
 
 def judge(result):
@@ -136,11 +142,15 @@ def judge(result):
 def show(result):
     size_kib = result["fragment_kib"]
     print(f"\n{result['fragments']} fragments of {size_kib} KiB; load {result['load']:.1f} on {os.cpu_count()} CPUs")
-    print(f"  {'':18}{'GB/s (slowest-fastest)':26}one page of {size_kib * NUM_PLANES} KiB, µs (90th percentile)")
+    print(f"  {'':44}one page of {size_kib * NUM_PLANES} KiB, µs (90th percentile)")
+    print(f"  {'':18}{'GB/s (slowest-fastest)':26}{'from the request':20}from KV ready")
     for name, seconds in result["bulk_s"].items():
         slowest, usual, fastest = TOTAL_BYTES / 1e9 / np.percentile(seconds, [100, 50, 0])
-        page, tail = 1e6 * np.percentile(result["page_s"][name], [50, 90])
-        print(f"  {name:18}{f'{usual:5.2f} ({slowest:.2f}-{fastest:.2f})':26}{page:6.0f} ({tail:.0f})")
+        whole, ready = (
+            "{:5.0f} ({:.0f})".format(*1e6 * np.percentile(result[figure][name], [50, 90]))
+            for figure in ("page_s", "ready_page_s")
+        )
+        print(f"  {name:18}{f'{usual:5.2f} ({slowest:.2f}-{fastest:.2f})':26}{whole:20}{ready}")
     for t in result["targets"]:
         verdict = "met" if t["met"] else "MISSED"
         print(f"  {t['contender']} is {t['ratio']:.2f}x {t['rival']}: target {t['target']:g}x {verdict}", flush=True)
@@ -169,7 +179,7 @@ def main():
         parser.error("--rounds must be at least 1")
     names = [name for name in CONTENDERS if name in args.only]
     if not args.isolated and any(map(is_peer, names)):
-        transfer_peers.install()
+        subprocess.run([ROOT / "scripts/make-env", "transfer", PEERS], check=True, stdout=sys.stderr)
         rerun_in_private_network()
     results = []
     for size_kib in args.sizes:

@@ -67,6 +67,9 @@ class End:
     def prepare(self, num_pages):
         """Before each transfer, and not timed."""
 
+    def agree_on_pages(self):
+        """After `prepare` for one of the figures, and not timed. Only kvfence's ends do not know the pages already."""
+
     def send(self):
         raise NotImplementedError
 
@@ -130,9 +133,12 @@ def serve(boss, other_end, driver, options, work, sender):
     end = getattr(importlib.import_module(module), name)(work, sender, exchange, *options)
     for n, plane in enumerate(end.pool.view(np.uint64).reshape(NUM_PLANES, -1)):  # this also faults the pool in
         plane[:] = end.xp.arange(n * len(plane), (n + 1) * len(plane), dtype=np.uint64) if sender else 0
-    while num_pages := boss.recv():
+    while order := boss.recv():
+        num_pages, pages_known = order
         end.synchronize()
         end.prepare(num_pages)
+        if pages_known:
+            end.agree_on_pages()
         boss.send(end.is_told)
         start_at = boss.recv()  # the monotonic clock is the same in every process
         time.sleep(max(start_at - time.monotonic() - SPIN_S, 0))

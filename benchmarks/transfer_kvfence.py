@@ -1,6 +1,7 @@
-"""kvfence's ends for transfer.py: the public workers, with everything from acquiring the pages to `ready` timed."""
+"""kvfence's ends for transfer.py: the public workers, timed until the request is `ready`."""
 
 import itertools
+import time
 
 import numpy as np
 from transfer_ends import NUM_LAYERS, End
@@ -11,6 +12,7 @@ from kvfence import DecodeWorker, Network, PrefillWorker
 HEAD_DIM = 128
 SHAPES = {4: (16, 1), 32: (16, 8), 128: (64, 8)}  # by a fragment's KiB: tokens in a page, and bf16 KV heads
 WAIT_S = 0.01
+FORWARD_PASS_S = 0.003  # a grant that takes longer than this to arrive counts against kvfence
 
 
 class Kvfence(End):
@@ -39,15 +41,22 @@ class Kvfence(End):
     def prepare(self, num_pages):
         self._request_id = next(self._request_ids)
         self._tokens = np.arange(num_pages * self._cache.page_size)
+        self._request = None
+
+    def agree_on_pages(self):
+        """In serving, the grant travels while prefill computes."""
+        self._request = self._begin()
+        until = time.monotonic() + FORWARD_PASS_S
+        while time.monotonic() < until:
+            self._worker.poll(FORWARD_PASS_S)
 
     def send(self):
-        job = self._worker.begin(self._request_id, self._tokens)
-        self._pages = job.seq.pages
+        job = self._request or self._begin()
         job.finish()
         self._await(job)
 
     def receive(self):
-        self._request = self._worker.receive(self._request_id, self._tokens, self._prefill)
+        self._request = self._request or self._begin()
         self._await(self._request)
 
     def reset(self):
@@ -57,6 +66,13 @@ class Kvfence(End):
         if not np.array_equal(self._pages, self.work.pages(self.sender, len(self._tokens) // self._cache.page_size)):
             raise RuntimeError("the request did not get the scattered pages that the other contenders use")
         self._cache.invalidate(self._cache.weights_version)  # or the next request would be a hit
+
+    def _begin(self):
+        if not self.sender:
+            return self._worker.receive(self._request_id, self._tokens, self._prefill)
+        job = self._worker.begin(self._request_id, self._tokens)
+        self._pages = job.seq.pages
+        return job
 
     def _await(self, request):
         while not self._worker.poll(WAIT_S):

@@ -1,27 +1,10 @@
-"""NIXL's and Mooncake's ends for transfer.py, and the environment that they run in. Neither is a dependency."""
+"""NIXL's and Mooncake's ends for transfer.py. They run in an environment of their own, scripts/envs/transfer.sh."""
 
 import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 from transfer_ends import HOST, End
-
-ENVIRONMENT = Path(__file__).resolve().parents[1] / "build" / "peers" / "transfer"
-PYTHON = ENVIRONMENT / "bin" / "python"
-# Without their dependencies, which would bring in CUDA and torch.
-PACKAGES = ["numpy", "nixl==1.6.0", "nixl-cu12==1.6.0", "mooncake-transfer-engine-non-cuda==0.3.15"]
-
-
-def install():
-    stamp = ENVIRONMENT / "installed"
-    if not (stamp.exists() and stamp.read_text().split() == PACKAGES):
-        print(f"installing NIXL and Mooncake into {ENVIRONMENT} (500 MB)", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
-        subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--no-deps", *PACKAGES], check=True)
-        stamp.write_text("\n".join(PACKAGES))
 
 
 def has_only_loopback():
