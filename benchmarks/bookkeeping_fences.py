@@ -38,8 +38,8 @@ class Unfenced(KVCache):
 
     array, tensor = remembered(KVCache.array), remembered(KVCache.tensor)
 
-    def _notice(self):
-        pass
+    def _noticer(self):
+        return lambda: None
 
     def _after_compute(self, after):
         return None

@@ -1,5 +1,6 @@
 """One pool's page accounting: the free list, the ledger, and eviction from the prefix index."""
 
+from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ import numpy as np
 from kvcache.checks import integer
 from kvcache.index import Node, PrefixIndex
 from kvcache.key import TOKEN_BYTES, Key
-from kvcache.ledger import MAX_PAGES, Ledger, Pages
+from kvcache.ledger import MAX_PAGES, PAGE_ID, Ledger, Pages, Run
 from kvcache.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -35,11 +36,12 @@ class Allocator:
         self.largest_allocation = 0
         self.lingering: dict[Chain, float] = {}  # closed chains that still have pages, and when they were closed
         self.ledger = Ledger(self.num_pages + 1, self._on_free, watcher)
+        self.watcher = self.ledger.watcher
         self.index = PrefixIndex(self.ledger.disown)
         self.copies: dict[Chain, None] = {}  # chains being filled from another pool
         self._page_bytes = page_size * TOKEN_BYTES
         # A stack that grows downwards, so a run keeps its order and copy plans can merge it.
-        self._free = np.arange(1, self.num_pages + 1, dtype=np.int32)
+        self._free = array("i", np.arange(1, self.num_pages + 1, dtype=PAGE_ID).tobytes())
 
     def available(self, needed: int, node: Node | None = None, depth: int = 0) -> int:
         """How many pages can be had once the given match is pinned. Exact if fewer than `needed`."""
@@ -65,21 +67,18 @@ class Allocator:
         matched = self.index.num_unpinned(node or self.index.root, depth)
         return needed, available, self.num_pages - self.num_held - matched - available
 
-    def allocate(self, count: int) -> Pages:
-        """Pages for a live sequence. The caller has checked that they are `available`.
-
-        They are a view of the free list, so copy them to a page table before anything is freed.
-        """
+    def allocate(self, count: int) -> Run:
+        """Pages for a live sequence. The caller has checked that they are `available`."""
         if count > self.largest_allocation:
             self.largest_allocation = count
         while self.num_free < count:
             self.index.evict(count - self.num_free, self._page_bytes)
         top = self.num_pages - self.num_free
-        pages = self._free[top : top + count]
-        self.ledger.own(pages)
+        run = self._free[top : top + count]
+        self.ledger.own(np.frombuffer(run, PAGE_ID))
         self.num_free -= count
         self.num_held += count
-        return pages
+        return run
 
     def discard(self, key: Key) -> None:
         """Never again match the first page of `key`, or anything that follows it."""
@@ -93,10 +92,10 @@ class Allocator:
         return Stats(free, cached, held, self.num_pages - free - cached - held)
 
     def oldest_draining_s(self) -> float:
-        now = self.ledger.watcher.clock()
+        now = self.watcher.clock()
         return max(now - next(iter(self.lingering.values()), now), self.ledger.oldest_draining_s())
 
     def _on_free(self, pages: Pages) -> None:
         stop = self.num_pages - self.num_free
         self.num_free += len(pages)
-        self._free[self.num_pages - self.num_free : stop] = pages
+        self._free[self.num_pages - self.num_free : stop] = array("i", pages.tobytes())

@@ -20,7 +20,7 @@ from kvcache.geometry import Geometry
 from kvcache.index import Node
 from kvcache.key import ExtraKey, Key
 from kvcache.layout import Layout
-from kvcache.ledger import Pages
+from kvcache.ledger import Run
 from kvcache.lookup import Lookup, Match
 from kvcache.planes import Planes
 from kvcache.sequence import Sequence
@@ -81,6 +81,7 @@ class KVCache(Tensors):
         self.ledger = self._allocator.ledger
         self.weights_version = text(weights_version, "weights_version")
         self._described = layout.whole.describe() if layout else None
+        self._notice = self._noticer()
         self._batches = Batches(self.page_size, self._allocate, self._notice)
         self._lookup = Lookup(self._allocator.index, tier, self.page_size, self.key_lookahead)
         self._num_asked = self._num_hit = 0  # tokens
@@ -152,19 +153,21 @@ class KVCache(Tensors):
         max_cached: int | None = None,
     ) -> Sequence:
         """Match, pin and allocate in one step, and start loading any hits from the tier."""
+        self._notice()  # first, so that this prompt's key can have the memory of one that is done with
         key, length, limit = self._lookup.key(tokens, namespace, extra_keys, max_cached)
         size, upto = self.page_size, length
         if allocate_upto is not None:
             upto = min(length, integer(allocate_upto, "allocate_upto"))
-        self._notice()
         self._check_length(length)
-        for last_try in (not self.auto_poll, True):
+        polled = False
+        while True:
             node, depth, reach = self._lookup.find(key, limit)
             num_cached = reach * size
             num_reserved = upto if upto > num_cached else num_cached
             num_pages = -(-num_reserved // size)
-            if self._has_room(num_pages - depth, last_try, node, depth):
+            if self._allocator.available(needed := num_pages - depth, node, depth) >= needed:
                 break
+            polled = self._poll_or_refuse(polled, needed, node, depth)
         chain = Chain(self._allocator, key, node, depth, num_pages, self._on_publish)
         self._num_asked += length
         self._num_hit += depth * size
@@ -243,34 +246,38 @@ class KVCache(Tensors):
     def _scope(self, weights_version: str) -> str:
         return json.dumps([self.model, weights_version, self._described])
 
-    def _notice(self) -> None:
-        if self.auto_poll:
-            self.ledger.watcher.notice()
-            if self._tiering is not None:
-                self._tiering.tend()
+    def _noticer(self) -> Callable[[], None]:
+        """What each call does first."""
+        if not self.auto_poll:
+            return lambda: None
+        return self.ledger.watcher.notice if self.tier is None else self._notice_and_tend
+
+    def _notice_and_tend(self) -> None:
+        self.ledger.watcher.notice()
+        if self._tiering is not None:
+            self._tiering.tend()
 
     def _check_length(self, num_tokens: int) -> None:
         if num_tokens > self.num_pages * self.page_size:
             needed = -(-num_tokens // self.page_size)
             raise SequenceTooLong(*self._allocator.shortage(needed))
 
-    def _has_room(self, needed: int, last_try: bool, node: Node | None = None, depth: int = 0) -> bool:
-        """If not, either notices every fence for another try, or raises."""
-        if self._allocator.available(needed, node, depth) >= needed:
-            return True
-        if last_try:
+    def _poll_or_refuse(self, polled: bool, needed: int, node: Node | None = None, depth: int = 0) -> bool:
+        """There is no room. The first time, notice every fence for another try."""
+        if polled or not self.auto_poll:
             raise OutOfPages(*self._allocator.shortage(needed, node, depth))
         self.poll()
-        return False
+        return True
 
-    def _allocate(self, needed: int, longest: int) -> Pages:
+    def _allocate(self, needed: int, longest: int) -> Run:
         self._check_length(longest)
-        if not self._has_room(needed, not self.auto_poll):
-            self._has_room(needed, last_try=True)
+        polled = False
+        while self._allocator.available(needed) < needed:
+            polled = self._poll_or_refuse(polled, needed)
         return self._allocator.allocate(needed)
 
     def _after_compute(self, after: After) -> Fence | None:
-        fence = as_fence(after)
+        fence = after if type(after) is Fence else as_fence(after)
         if self.pool is None:
             return fence
         queued = self.pool.device.compute.record()

@@ -36,11 +36,10 @@ class Chain:
         "_store",
         "_storing",
         "error",
+        "ids",
         "key",
-        "num_pages",
         "num_published",
         "pin",
-        "table",
     )
 
     def __init__(
@@ -55,12 +54,10 @@ class Chain:
         """Pin a match and allocate the rest of `num_pages`. `store` is given the pages once published."""
         self._allocator = allocator
         self.key = key
-        self.table = np.empty(num_pages + 8, PAGE_ID)
-        self.pin, num_new = allocator.index.pin(key, node, depth, self.table)
+        self.pin, self.ids, num_new = allocator.index.pin(key, node, depth)
         allocator.num_held += num_new
         if num_pages > depth:
-            self.table[depth:num_pages] = allocator.allocate(num_pages - depth)
-        self.num_pages = num_pages
+            self.ids += allocator.allocate(num_pages - depth)
         self.num_published = self._num_stored = depth
         self.error: BaseException | None = None  # once set, nothing more is published
         self._commits: list[_Commit] = []
@@ -73,14 +70,14 @@ class Chain:
 
     @property
     def pages(self) -> Pages:
-        return self.table[: self.num_pages]
+        """A read-only copy of `ids`."""
+        return np.frombuffer(self.ids.tobytes(), PAGE_ID)
 
-    def extend(self, pages: Pages) -> None:
-        start, stop = self.num_pages, self.num_pages + len(pages)
-        if stop > len(self.table):
-            self.table = np.resize(self.table, 2 * stop)
-        self.table[start:stop] = pages
-        self.num_pages = stop
+    table = pages
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.ids)
 
     def shrink(self, num_pages: int, after: Fence | None) -> None:
         if num_pages < self.num_pages:
@@ -88,19 +85,19 @@ class Chain:
             if after is not None:
                 fences.append(after)
             if fences:
-                self._allocator.ledger.hold(self.pages[num_pages:], until=fences)
+                self._allocator.ledger.hold(self.ids[num_pages:], until=fences)
             self._allocator.num_held -= self.num_pages - num_pages
             self._keep(num_pages)
-            self.table = self.table.copy()  # views that callers took earlier must not see the next pages
 
     def commit(self, num_whole: int, num_touched: int, after: Fence | None) -> None:
         """Publish pages once `after` and every earlier commit have succeeded."""
         if after is None and not self._commits:
             self._publish(num_whole)
             return
-        self._commits.append((after or stopped_fence(), num_whole, num_touched))
+        fence = after or stopped_fence()
+        self._commits.append((fence, num_whole, num_touched))
         if len(self._commits) == 1:
-            self._watch_commit()
+            self._allocator.watcher.watch(fence, self._end_commit)
 
     def commit_copy(self, num_pages: int, copied: Fence) -> None:
         """The first commit of a chain whose pages come from another pool, and not from computing."""
@@ -110,7 +107,7 @@ class Chain:
 
     def commit_load(self, num_pages: int, loaded: Fence) -> None:
         """Publish pages that are still loading, marked as such, so that others share the load and depend on it."""
-        self._allocator.index.publish(self.pin, self.key, self.table[:num_pages], loaded)
+        self._allocator.index.publish(self.pin, self.key, self.ids, num_pages, loaded)
         self.num_published = self._num_stored = num_pages
         self._load = loaded
         self.commit(0, num_pages, loaded)
@@ -126,28 +123,26 @@ class Chain:
 
     def close(self, after: Fence | None) -> None:
         allocator = self._allocator
-        allocator.num_held -= self.num_pages - self.num_published + allocator.index.retire(self.pin)
+        allocator.num_held -= len(self.ids) - self.num_published + allocator.index.retire(self.pin)
         if after is None and self._batching:
             self._end_batching()
         if after is not None or self._commits or self._storing:
-            allocator.lingering[self] = allocator.ledger.watcher.clock()
+            allocator.lingering[self] = allocator.watcher.clock()
         if after is None:
             self._end_use()
         elif self._commits and after is self._commits[0][0]:  # as is usual, and then one watch does for both
             self._last_use = after
         else:
-            allocator.ledger.watcher.watch(after, self._end_use)
-
-    def _watch_commit(self) -> None:
-        self._allocator.ledger.watcher.watch(self._commits[0][0], self._end_commit)
+            allocator.watcher.watch(after, self._end_use)
 
     def _end_commit(self) -> None:
         fence, num_whole, _ = self._commits.pop(0)
-        self._allocator.copies.pop(self, None)
+        if self._allocator.copies:
+            self._allocator.copies.pop(self, None)
         if fence is self._load:
             self._allocator.index.end_load(self.pin.node, fence)
         if self._commits:
-            self._watch_commit()
+            self._allocator.watcher.watch(self._commits[0][0], self._end_commit)
         if self.error is None:
             self.error = fence.error
         try:
@@ -160,7 +155,7 @@ class Chain:
 
     def _publish(self, num_pages: int) -> None:
         if num_pages > self.num_published and self._publishable():
-            self._allocator.index.publish(self.pin, self.key, self.table[:num_pages])
+            self._allocator.index.publish(self.pin, self.key, self.ids, num_pages)
             self.num_published = num_pages
             if self._store is not None:
                 self._write_back()
@@ -175,9 +170,9 @@ class Chain:
             return
         if self._store and not self._storing and num_new and self._publishable():
             self._num_stored = self.num_published
-            if (stored := self._store(self.key, self.table[: self.num_published])) is not None:
+            if (stored := self._store(self.key, self.pages[: self.num_published])) is not None:
                 self._storing = True
-                self._allocator.ledger.watcher.watch(stored, self._end_write_back)
+                self._allocator.watcher.watch(stored, self._end_write_back)
 
     def _end_write_back(self) -> None:
         self._storing = False
@@ -206,6 +201,6 @@ class Chain:
             self._allocator.lingering.pop(self, None)
 
     def _keep(self, num_pages: int) -> None:
-        if num_pages < self.num_pages:
-            self._allocator.ledger.disown(self.table[num_pages : self.num_pages])
-            self.num_pages = num_pages
+        if unused := self.ids[num_pages:]:
+            self._allocator.ledger.disown(unused)
+            del self.ids[num_pages:]

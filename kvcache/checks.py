@@ -3,7 +3,9 @@
 import operator
 import struct
 import sys
+from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
@@ -20,6 +22,7 @@ Integers = Sequence[int] | _Tensor
 """A list, `array`, NumPy array or CPU tensor of integers."""
 _INT64 = np.dtype(np.int64)
 _OF_PYTHON_OBJECTS = (list, tuple, range)
+_MIN_LONG_LIST = 512
 
 
 def integer(value: SupportsIndex, name: str, low: int = 0, high: int = sys.maxsize) -> int:
@@ -44,15 +47,14 @@ def text(value: str, name: str) -> str:
 
 def integers(values: Integers, name: str) -> NDArray[np.int64]:
     """`values` as one contiguous int64 array, which may share their memory. No message quotes a value."""
+    if type(values) is np.ndarray and values.dtype is _INT64 and values.strides == (8,):
+        return values
     try:
         if isinstance(values, _OF_PYTHON_OBJECTS) and not (values and type(values[0]) is bool):
-            # Three times as quick as NumPy or `array`, and it takes nothing but integers.
-            return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), _INT64)
+            return _packed(values)
         found = np.asarray(values, order="C")
     except (TypeError, ValueError, OverflowError, RuntimeError, struct.error) as error:
         raise InvalidType(f"{name} must be 64-bit integers in CPU memory: {error}") from None
-    if found.dtype is _INT64 and found.ndim == 1:
-        return found
     kind = found.dtype.kind
     if found.ndim != 1 or (kind not in "iu" and found.size) or isinstance(values, bytearray):
         raise InvalidType(
@@ -62,3 +64,14 @@ def integers(values: Integers, name: str) -> NDArray[np.int64]:
     if kind == "u" and found.size and found.max() >= 1 << 63:
         raise InvalidType(f"{name} must fit in signed 64-bit integers")
     return found.astype(_INT64, copy=False)
+
+
+def _packed(values: Sequence[int]) -> NDArray[np.int64]:
+    """Unlike NumPy, `array` and `struct` take nothing but integers."""
+    if isinstance(values, list) and len(values) >= _MIN_LONG_LIST:
+        with suppress(OverflowError):
+            # CPython reads unsigned integers three times as quickly as signed ones.
+            (unsigned := array("Q")).fromlist(values)
+            if (found := np.frombuffer(unsigned, _INT64)).min() >= 0:
+                return found
+    return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), _INT64)

@@ -57,10 +57,12 @@ class Fence:
 
     @property
     def error(self) -> BaseException | None:
-        return self._error if self.blocker() is None else None
+        return self._error if self._stopped or self.blocker() is None else None
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Block until the fence has stopped, and say whether it has. Not for a scheduler's thread."""
+        if self._stopped and not (self._callbacks or self.polled):
+            return True
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while (blocker := self.blocker()) is not None:
             left = None if deadline is None else deadline - time.monotonic()
@@ -178,7 +180,7 @@ def as_fence(after: After) -> Fence | None:
         return after
     if isinstance(after, Future):
         return follow(after)
-    if isinstance(after, list | tuple):
+    if isinstance(after, (list, tuple)):
         members = [fence for fence in map(as_fence, after) if fence is not None]
         return all_of(members) if members else None
     if not callable(query := getattr(after, "query", None)):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from kvcache.errors import InvalidType
 TOKEN_BYTES = 8
 ExtraKey = tuple[int, int, bytes | str]
 """(start, length, digest): the tokens in that range stand for content with that digest, such as an image."""
+_Extra = tuple[int, int, str]
 
 
 class Key:
@@ -25,14 +26,13 @@ class Key:
     """
 
     __slots__ = (
-        "_extras",
         "_label",
         "_labelled",
         "_marked",
         "_names",
         "_names_scope",
-        "_namespace",
         "data",
+        "extras",
         "lookahead_bytes",
         "marks",
         "page_bytes",
@@ -49,11 +49,12 @@ class Key:
         self.data = bytearray(tokens.data)
         self.page_bytes = page_size * TOKEN_BYTES
         self.lookahead_bytes = lookahead * TOKEN_BYTES
-        self._namespace = text(namespace, "namespace")
-        self._extras = _checked(extra_keys, len(tokens)) if extra_keys is not None else []
+        self.marks: dict[int, tuple[Hashable, ...]] = {0: (text(namespace, "namespace"),)}
+        self.extras: Sequence[_Extra] = ()
         self._names_scope: str | None = None
-        self._labelled: int | None = None
-        self._mark()
+        self._labelled = -1
+        if extra_keys is not None:
+            self._mark(_checked(extra_keys, len(tokens)))
 
     @classmethod
     def rebuilt(cls, spans: list[bytearray], marks: dict[int, Any], page_size: int, lookahead: int) -> "Key":
@@ -61,8 +62,7 @@ class Key:
         key = cls(np.empty(0, np.int64), page_size, lookahead, marks[0][0])
         for span in spans:
             key.data[max(len(key.data) - key.lookahead_bytes, 0) :] = span
-        key._extras = [extra for mark in marks.values() for extra in mark if isinstance(extra, tuple)]
-        key._mark()
+        key._mark([extra for mark in marks.values() for extra in mark if isinstance(extra, tuple)])
         return key
 
     @property
@@ -88,16 +88,17 @@ class Key:
         The last is kept, with its hash, since the page that ended a match is the next to be published.
         """
         if page != self._labelled:
-            tokens = bytes(self.span(page, page + 1))
+            start, size = page * self.page_bytes, self.page_bytes + self.lookahead_bytes
+            tokens = bytes(self.data[start : start + size])
             self._label: Hashable = (tokens, self.marks[page]) if page in self.marks else tokens
-            self._labelled = page if len(tokens) == self.page_bytes + self.lookahead_bytes else None
+            self._labelled = page if len(tokens) == size else -1
         return self._label
 
     def same_first_page(self, other: "Key") -> bool:
         return self.label(0) == other.label(0)
 
     def next_mark(self, page: int, limit: int) -> int:
-        """The first page after this one that has a mark, or `limit` if that comes sooner."""
+        """The first page after this one that has a mark, or `limit` if that comes sooner. It needs `extras`."""
         marked = self._marked
         return limit if page >= marked[-1] else min(limit, marked[bisect_right(marked, page)])
 
@@ -106,21 +107,20 @@ class Key:
         if not num_pages:
             return 0
         seen = shortest = (num_pages * self.page_bytes + self.lookahead_bytes) // TOKEN_BYTES
-        for start, length, _ in self._extras:
+        for start, length, _ in self.extras:
             if start < seen:
                 shortest = max(shortest, start + length)
         return shortest
 
     def truncate(self, num_tokens: int) -> None:
         del self.data[num_tokens * TOKEN_BYTES :]
-        self._labelled = None
-        if self._extras:
-            self._extras = [(a, min(n, num_tokens - a), d) for a, n, d in self._extras if a < num_tokens]
-            self._mark()
+        self._labelled = -1
+        if self.extras:
+            self._mark([(a, min(n, num_tokens - a), d) for a, n, d in self.extras if a < num_tokens])
 
     def digest(self, scope: str) -> bytes:
         """The name of all of this KV outside the process. `scope` covers the model, weights and layout."""
-        header = json.dumps([scope, self._namespace, self._extras, self.page_bytes, self.lookahead_bytes])
+        header = json.dumps([scope, self.marks[0][0], self.extras, self.page_bytes, self.lookahead_bytes])
         digest = hashlib.sha256(header.encode() + b"\0")
         digest.update(self.data)
         return digest.digest()
@@ -140,15 +140,15 @@ class Key:
             names.append(hashlib.sha256(names[-1] + data[n * size : n * size + span] + mark).digest())
         return names[1 : num_pages + 1]
 
-    def _mark(self) -> None:
-        self.marks: dict[int, tuple[Hashable, ...]] = {0: (self._namespace,)}
-        for extra in self._extras:
+    def _mark(self, extras: list[_Extra]) -> None:
+        self.extras, self.marks = extras, {0: self.marks[0][:1]}
+        for extra in extras:
             page = max(extra[0] * TOKEN_BYTES - self.lookahead_bytes, 0) // self.page_bytes
             self.marks[page] = (*self.marks.get(page, ()), extra)
         self._marked = [*self.marks]
 
 
-def _checked(extra_keys: Iterable[ExtraKey], num_tokens: int) -> list[tuple[int, int, str]]:
+def _checked(extra_keys: Iterable[ExtraKey], num_tokens: int) -> list[_Extra]:
     try:
         triples = [(start, length, digest) for start, length, digest in extra_keys]
     except (TypeError, ValueError):

@@ -1,9 +1,11 @@
 """Who may still touch a page. The ledger knows nothing of allocation or matching, so it fits any allocator."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,8 @@ from kvcache.fence import After, as_fence
 from kvcache.watcher import Watcher
 
 Pages = NDArray[np.int32]
+Run: TypeAlias = "array[int]"
+"""Page ids inside the cache. A few of them are cut and joined several times more quickly than NumPy's."""
 PAGE_ID = np.dtype(np.int32)
 MAX_PAGES = (1 << 31) - 2
 
@@ -31,9 +35,10 @@ TRANSITIONS = {
     "release while held": (PageState.OWNED, PageState.DRAINING),
     "last hold ends": (PageState.DRAINING, PageState.FREE),
 }
-# In the forms that are quickest to count and to store.
-_MOVES = {event: (int(before), np.array(after, np.uint8)) for event, (before, after) in TRANSITIONS.items()}
+# Plain integers are quicker to compare and to store.
+_MOVES = {event: (int(before), int(after)) for event, (before, after) in TRANSITIONS.items()}
 _INDEX = np.dtype(np.intp)
+_FEW_PAGES = 32  # up to which a loop is quicker than NumPy
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +61,10 @@ class Ledger:
         self.num_holds = 0  # a page counts once for each hold on it
         self.watcher = watcher or Watcher()
         self._on_free = on_free
-        self._state = np.zeros(num_pages, np.uint8)
+        self._state_at = bytearray(num_pages)  # each `_at` has the same memory as its array, and is for loops
+        self._state = np.frombuffer(self._state_at, np.uint8)
         self._holds = np.zeros(num_pages, np.int32)
+        self._holds_at = self._holds.data
         self._generations = np.zeros(num_pages, np.int64)
         self._generation = 0
         self._released_at = np.zeros(num_pages)
@@ -75,8 +82,8 @@ class Ledger:
         ids, fence = self._ids(pages), as_fence(until)
         if fence is None:
             raise InvalidArgument("a hold needs a fence to end it")
-        self._holds[self._expect(ids, "hold")] += 1
-        self.num_holds += len(ids)
+        self._move(ids, "hold")
+        self._add_holds(ids, 1)
         self.watcher.watch(fence, partial(self._end_hold, ids))
 
     def release(self, pages: Claim | Integers, *, after: After = None) -> None:
@@ -99,7 +106,7 @@ class Ledger:
             return 0.0
         return self.watcher.clock() - float(self._released_at[self._state == PageState.DRAINING].min())
 
-    def num_unheld(self, pages: Pages) -> int:
+    def num_unheld(self, pages: "Run | Pages") -> int:
         return len(pages) - int(np.count_nonzero(self._holds.take(pages)))
 
     def own(self, pages: Pages) -> None:
@@ -108,8 +115,9 @@ class Ledger:
         if self._generation:  # or there has been no claim to go stale
             self._generations.put(pages, 0)
 
-    def disown(self, pages: Pages) -> None:
+    def disown(self, run: "Run | Pages") -> None:
         """`release`, for an allocator whose ids are known to be distinct and in range."""
+        pages = np.frombuffer(run, PAGE_ID)
         if self.num_holds and self.num_unheld(pages) < len(pages):
             held = self._holds.take(pages) > 0
             self._move(pages[held], "release while held")
@@ -120,9 +128,16 @@ class Ledger:
             self._move(pages, "release")
             self._on_free(pages)
 
+    def _add_holds(self, pages: Pages, count: int) -> None:
+        self.num_holds += count * len(pages)
+        if len(pages) > _FEW_PAGES:
+            self._holds[pages] += count
+            return
+        for page in pages.tolist():
+            self._holds_at[page] += count
+
     def _end_hold(self, pages: Pages) -> None:
-        self._holds[pages] -= 1
-        self.num_holds -= len(pages)
+        self._add_holds(pages, -1)
         if self.num_draining:
             drained = pages[(self._holds.take(pages) == 0) & (self._state.take(pages) == PageState.DRAINING)]
             if len(drained):
@@ -131,7 +146,16 @@ class Ledger:
                 self._on_free(drained)
 
     def _move(self, pages: Pages, event: str) -> None:
-        self._state[self._expect(pages, event)] = _MOVES[event][1]
+        before, after = _MOVES[event]
+        if len(pages) > _FEW_PAGES:
+            self._state[self._expect(pages, event)] = after
+            return
+        ids, states = pages.tolist(), self._state_at
+        for page in ids:
+            if states[page] != before:
+                self._expect(pages, event)  # which raises
+        for page in ids:
+            states[page] = after
 
     def _expect(self, pages: Pages, event: str) -> NDArray[np.intp]:
         """Raises unless the pages' state allows the event. Gives them in the type that NumPy indexes with."""
@@ -144,15 +168,14 @@ class Ledger:
         return index
 
     def _ids(self, pages: Claim | Integers) -> Pages:
-        """A private, checked copy of the ids."""
+        """A read-only, checked copy of the ids."""
         ids = integers(pages.pages if isinstance(pages, Claim) else pages, "pages")
-        ordered = np.sort(ids)
+        few = len(ids) <= _FEW_PAGES
+        ordered = sorted(ids.tolist()) if few else np.sort(ids)
         if len(ids) and not 0 <= ordered[0] <= ordered[-1] < self.num_pages:
             raise InvalidArgument(f"page ids must be from 0 to {self.num_pages - 1}")
-        if np.count_nonzero(ordered[1:] == ordered[:-1]):
+        if len(set(ordered)) < len(ids) if few else np.count_nonzero(ordered[1:] == ordered[:-1]):
             raise InvalidArgument("a page is listed twice")
         if isinstance(pages, Claim) and (self._generations.take(ids) != pages.generation).any():
             raise StaleHandle("these pages have been claimed again since this claim")
-        checked = ids.astype(np.int32)
-        checked.setflags(write=False)
-        return checked
+        return np.frombuffer(ids.astype(PAGE_ID).tobytes(), PAGE_ID)

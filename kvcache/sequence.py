@@ -10,7 +10,7 @@ from kvcache.checks import Integers, integer, integers
 from kvcache.errors import StaleHandle
 from kvcache.fence import After, Fence, all_of
 from kvcache.key import TOKEN_BYTES
-from kvcache.ledger import Pages
+from kvcache.ledger import PAGE_ID, Pages
 
 if TYPE_CHECKING:
     from kvcache.cache import KVCache
@@ -68,17 +68,15 @@ class Sequence:
 
     @property
     def pages(self) -> Pages:
-        pages = self._live().pages
-        pages.setflags(write=False)
-        return pages
+        return np.frombuffer(self._live().ids.tobytes(), PAGE_ID)
 
     def slots(self, start: int, stop: int) -> NDArray[np.int64]:
         """`page * page_size + offset` for each position in the range."""
-        table, size = self._live().table, self._cache.page_size
+        ids, size = self._live().ids, self._cache.page_size
         stop = integer(stop, "stop", 0, self._num_reserved)
         start = integer(start, "start", 0, stop)
         first = start // size
-        bases = table[first : -(-stop // size), None].astype(np.int64) * size
+        bases = np.array(ids[first : -(-stop // size)], np.int64)[:, None] * size
         return (bases + np.arange(size)).ravel()[start - first * size : stop - first * size]
 
     def append(self, tokens: Integers) -> None:

@@ -46,19 +46,19 @@ class Watcher:
 
     def notice(self) -> None:
         """Run some callbacks, at a cost that does not depend on how many fences are pending."""
-        announced, polled = self._announced, self._polled
-        if not (announced or polled):
+        if not (self._announced or self._polled):
             return
-        num_queries, num_fruitless = len(polled), 0
-        for _ in range(MAX_CALLBACKS_PER_NOTICE):
-            if announced:
-                entry = announced.popleft()
-            elif polled and num_queries and num_fruitless < MAX_FRUITLESS_QUERIES_PER_NOTICE:
-                entry = polled.popleft()
+        num_left, num_queries, num_fruitless = MAX_CALLBACKS_PER_NOTICE, len(self._polled), 0
+        while num_left:
+            if self._announced:
+                entry = self._announced.popleft()
+            elif num_queries and self._polled and num_fruitless < MAX_FRUITLESS_QUERIES_PER_NOTICE:
+                entry = self._polled.popleft()
                 num_queries -= 1
             else:
                 return
-            if self._park(entry):
+            num_left -= 1
+            if entry[1]._stopped or self._park(entry):
                 entry[2]()
             else:
                 num_fruitless += 1

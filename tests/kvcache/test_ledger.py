@@ -103,6 +103,23 @@ def test_misuse_changes_nothing(engine, error, misuse):
     assert engine.free == [3, 0, 1]
 
 
+@pytest.mark.parametrize("count", [32, 33, 500])
+def test_few_pages_and_many_are_checked_and_held_alike(count):
+    engine, done = ForeignAllocator(count + 1), Fence()
+    ledger, pages = engine.ledger, engine.allocate(count).pages.tolist()
+    for error, last in ((StaleHandle, count), (InvalidArgument, 0), (InvalidArgument, -1), (InvalidArgument, 1 << 32)):
+        with pytest.raises(error):
+            ledger.release([*pages[:-1], last], after=done)
+    with pytest.raises(InvalidState):
+        ledger.claim([count, *pages[1:]])
+    assert states(ledger) == "O" * count + "F" and ledger.num_holds == 0
+    ledger.release(pages, after=done)
+    assert states(ledger) == "D" * count + "F" and engine.free == [count]
+    done.succeed()
+    ledger.poll()
+    assert engine.free == [count, *pages] and ledger.num_holds == 0
+
+
 def test_a_hold_on_a_caches_page_outlasts_its_eviction():
     cache, sent = KVCache(3, 4), Fence()
     seq = cache.acquire(prompt(0, 12))

@@ -39,6 +39,13 @@ def test_every_form_of_tokens_names_the_same_pages(cache, form):
     assert hit(cache, TOKENS) == cache.match(form([*TOKENS, 0])).cached_tokens == 12
 
 
+@pytest.mark.parametrize("odd", [7, -1, -(1 << 63), (1 << 63) - 1, np.int32(7)])
+def test_a_long_list_names_the_same_pages_as_an_array(odd):
+    cache, tokens = KVCache(400, 4), [*range(600), odd, *range(199)]
+    publish(cache, tokens)
+    assert cache.match(np.array([*tokens, 0], np.int64)).cached_tokens == 800
+
+
 def test_the_cache_keeps_its_own_copy_of_the_tokens(cache):
     tokens = np.array(TOKENS)
     seq = cache.acquire(tokens)

@@ -27,7 +27,7 @@ _commit, _commit_load, _read = Chain.commit, Chain.commit_load, Lower.read
 
 def _store_and_commit(chain: Chain, num_whole: int, num_touched: int, after: Fence | None) -> None:
     if chain._store is not None:
-        chain._store(chain.key, chain.table[:num_whole])
+        chain._store(chain.key, chain.pages[:num_whole])
     _commit(chain, num_whole, num_touched, after)
 
 
