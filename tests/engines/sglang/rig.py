@@ -1,38 +1,17 @@
 """SGLang's own pools, factory and controllers, on a machine with no GPU. The benchmark uses them too."""
 
 import hashlib
-import importlib.abc
-import importlib.machinery
 import json
-import sys
 import warnings
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import patch
 
 import torch
-from transformers.utils import is_torchvision_available
 
-
-class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for GPU packages that SGLang imports, and that its storage paths never call."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("torchvision", "sgl_kernel"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def exec_module(self, module):
-        def attribute(name):
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return MagicMock()
-
-        module.__getattr__ = attribute
-
+from benchmarks.sglang_stand_in import stand_in_for_gpu_packages
 
 torch.set_num_threads(1)  # as in a scheduler that has a GPU
-is_torchvision_available()  # transformers remembers the true answer
-sys.meta_path.append(Absent())
+stand_in_for_gpu_packages()
 with warnings.catch_warnings(action="ignore"):
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.scheduler_components import weight_updater  # noqa: F401
