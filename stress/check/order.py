@@ -141,10 +141,11 @@ class OrderChecker:
     def _conflict(
         self, op: Operation, clock: Clock, cells: Cells, stamps: Clock, wrote: bool, writes: bool
     ) -> Race | None:
-        (unordered,) = (clock.take(stamps & _LANE_MASK) < stamps).nonzero()
-        if not len(unordered):
+        unordered = clock.take(stamps & _LANE_MASK) < stamps
+        if not np.count_nonzero(unordered):
             return None
-        return Race(int(cells[unordered[0]]), self._actors[int(stamps[unordered[0]])], wrote, op.actor, writes)
+        first = unordered.argmax()
+        return Race(int(cells[first]), self._actors[int(stamps[first])], wrote, op.actor, writes)
 
     def _widened(self, clock: Clock) -> Clock:
         return clock if len(clock) == len(self._last) else _padded(clock, len(self._last))

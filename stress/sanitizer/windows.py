@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kvcache import Fence
+from kvcache import CopyPlan, Fence
 from stress.check.order import NO_CLOCK, Operation
 from stress.sanitizer.pool import RealPool
 from stress.sanitizer.tracker import Watched
@@ -38,7 +38,9 @@ class _RemoteWrite:
                     actor.request, actor.site = allocation.request or actor.request, allocation.site
                 self._op = tracker.begin(actor)
             self._num_open += 1
-            if (touched := pool.touched(*extents)) is not None:
+            offsets, lengths = extents
+            offsets, _, lengths = CopyPlan(offsets, offsets, lengths).merged()  # there is one for each page and plane
+            if (touched := pool.touched(offsets, lengths)) is not None:
                 pool.report(self._op, touched, write=True)
             tracker.end(self._op)
 

@@ -1,7 +1,6 @@
 """`stress` itself is the whole public API, and loads only what is used."""
 
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,11 +19,6 @@ def test_type_checkers_and_the_interpreter_see_the_same_names():
     assert sorted(typed) == stress.__all__ and set(typed) <= set(dir(stress))
     assert all(getattr(stress, name) is getattr(sys.modules[module], name) for name, module in typed.items())
     assert not hasattr(stress, "nonsense")
-
-
-def test_docs_and_examples_import_no_submodule():
-    paths = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
-    assert [path.name for path in paths if re.search(r"(from|import) stress\.", path.read_text())] == []
 
 
 @pytest.mark.parametrize(

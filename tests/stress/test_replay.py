@@ -179,7 +179,7 @@ def test_the_tutorial_s_output_is_real():
             example.write_text(source.replace(bug, fix))
         done = subprocess.run([*RUN, *shlex.split(session[1])], capture_output=True, text=True)
         assert steady(done.stdout) == steady(session[2])
-    test = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
-    for code, status, told in ((source, 1, "late-write"), (source.replace(bug, fix), 0, "1 passed")):
+    test = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1:])
+    for code, status, told in ((source, 1, "late-write"), (source.replace(bug, fix), 0, "3 passed")):
         example.write_text(code + test)
         assert told in run(sys.executable, "-m", "pytest", example, status=status).stdout
