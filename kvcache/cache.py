@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +66,7 @@ class KVCache(Tensors):
     ) -> None:
         self.page_size = integer(page_size, "page_size", 1, MAX_PAGE_SIZE)
         self.key_lookahead = integer(key_lookahead, "key_lookahead", 0, self.page_size)
-        self.auto_poll = auto_poll
+        self.auto_poll: Final = auto_poll
         self.model = text(model, "model")
         _check_parts(layout, device, tier)
         if sanitizer is not None:
@@ -247,7 +247,7 @@ class KVCache(Tensors):
         return json.dumps([self.model, weights_version, self._described])
 
     def _noticer(self) -> Callable[[], None]:
-        """What each call does first."""
+        """How a call notices stopped fences. It is chosen once, since a request needs it several times."""
         if not self.auto_poll:
             return lambda: None
         return self.ledger.watcher.notice if self.tier is None else self._notice_and_tend

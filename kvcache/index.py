@@ -263,11 +263,16 @@ class PrefixIndex:
         if size == 0:
             return node.parent
         cut, lookahead = size * key.page_bytes, key.lookahead_bytes
-        head = Node(node.parent, node.label, node.start, node.tokens[: cut + lookahead], node.pages[:size])
+        if 2 * size > node.size:  # only the shorter side's tokens are copied
+            tokens, node.tokens = node.tokens, node.tokens[cut:]
+            del tokens[cut + lookahead :]
+        else:
+            tokens = node.tokens[: cut + lookahead]
+            del node.tokens[:cut]
+        head = Node(node.parent, node.label, node.start, tokens, node.pages[:size])
         head.pins, head.users, head.load = node.pins, node.users, node.load
         head.twins = {pin: pages[:size] for pin, pages in node.twins.items()}
         node.twins = {pin: pages[size:] for pin, pages in node.twins.items()}
-        del node.tokens[:cut]
         node.parent, node.start, node.pages, node.size = head, depth, node.pages[size:], node.size - size
         node.label = bytes(node.tokens[: key.page_bytes + lookahead])
         head.children[node.label] = node

@@ -13,6 +13,7 @@ from kvcache.checks import integer, text
 from kvcache.errors import InvalidType
 
 TOKEN_BYTES = 8
+_MIN_LONG_PROMPT = 2048
 ExtraKey = tuple[int, int, bytes | str]
 """(start, length, digest): the tokens in that range stand for content with that digest, such as an image."""
 _Extra = tuple[int, int, str]
@@ -46,7 +47,8 @@ class Key:
         namespace: str = "",
         extra_keys: Iterable[ExtraKey] | None = None,
     ) -> None:
-        self.data = bytearray(tokens.data)
+        # For a short prompt, a second copy costs less than asking NumPy for its buffer.
+        self.data = bytearray(tokens.tobytes() if len(tokens) < _MIN_LONG_PROMPT else tokens.data)
         self.page_bytes = page_size * TOKEN_BYTES
         self.lookahead_bytes = lookahead * TOKEN_BYTES
         self.marks: dict[int, tuple[Hashable, ...]] = {0: (text(namespace, "namespace"),)}

@@ -170,11 +170,16 @@ class Ledger:
     def _ids(self, pages: Claim | Integers) -> Pages:
         """A read-only, checked copy of the ids."""
         ids = integers(pages.pages if isinstance(pages, Claim) else pages, "pages")
-        few = len(ids) <= _FEW_PAGES
-        ordered = sorted(ids.tolist()) if few else np.sort(ids)
+        ordered: NDArray[np.int64] | list[int]
+        if len(ids) > _FEW_PAGES:
+            ordered = np.sort(ids)
+            num_repeats = int(np.count_nonzero(ordered[1:] == ordered[:-1]))
+        else:
+            ordered = sorted(ids.tolist())
+            num_repeats = len(ids) - len(set(ordered))
         if len(ids) and not 0 <= ordered[0] <= ordered[-1] < self.num_pages:
             raise InvalidArgument(f"page ids must be from 0 to {self.num_pages - 1}")
-        if len(set(ordered)) < len(ids) if few else np.count_nonzero(ordered[1:] == ordered[:-1]):
+        if num_repeats:
             raise InvalidArgument("a page is listed twice")
         if isinstance(pages, Claim) and (self._generations.take(ids) != pages.generation).any():
             raise StaleHandle("these pages have been claimed again since this claim")
