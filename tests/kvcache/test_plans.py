@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcache import Component, CopyPlan, Geometry, InvalidArgument, Layout, Route, Shard
+from kvcache.geometry import FEW_PAGES
 from kvcache.plan import execute
 
 ITEM_BYTES = {"fp8": 1, "bf16": 2, "fp32": 4}
@@ -83,6 +84,19 @@ def test_a_plan_moves_exactly_the_bytes_that_both_sides_have(route, sources, des
 def test_neighbours_are_merged(src_page_first, dst_page_first, num_fragments):
     src, dst = (Geometry(Layout.mha(3, 2, 8, "bf16"), 9, 4, first) for first in (src_page_first, dst_page_first))
     assert len(Route(src, dst).plan(ids(1, 2, 3, 7, 8), ids(4, 5, 6, 7, 8)).length) == num_fragments
+
+
+@pytest.mark.parametrize("count", [FEW_PAGES, FEW_PAGES + 1])
+def test_short_and_long_lists_of_pages_are_merged_and_checked_alike(count):
+    pool = Geometry(Layout.mla(1, 8, "uint8"), 2 * count, 1)
+    route, sources = Route(pool, pool), np.arange(1, count + 1, dtype=np.int32)
+    destinations = np.roll(sources, 3) + count
+    assert np.array_equal(
+        route.plan(sources, destinations), 8 * ids((1, 4), (2 * count - 2, count + 1), (3, count - 3))
+    )
+    for bad in ((sources - 2, destinations), (sources, destinations + 1)):
+        with pytest.raises(InvalidArgument, match="page ids"):
+            route.plan(*bad)
 
 
 @pytest.mark.parametrize("unit", [1, 6, 4097])
