@@ -20,7 +20,7 @@ from transport.timeouts import Timeouts
 log = logging.getLogger("kvfence")
 MAX_WAIT_S = 3600
 _IN_STEP_WAIT_S = 0.01
-_POLLED_WAIT_S = 0.001  # the shortest that a channel can wait
+_POLLED_WAIT_S = 0.001  # the shortest that ZeroMQ can wait
 
 
 class Channel(Protocol):

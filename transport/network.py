@@ -1,6 +1,5 @@
 """Where a worker is on the real network, and which links it uses."""
 
-import ipaddress
 import secrets
 import time
 from collections.abc import Sequence
@@ -8,15 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from kvcache import InvalidArgument, Memory, Unavailable
-from kvcache.checks import integer, text
-from transport.channels.addresses import is_loopback
-from transport.channels.curve import CurveChannel
-from transport.channels.loopback import LoopbackChannel
+from transport.channel import ZmqChannel
 from transport.endpoint import Wiring, log
 from transport.link import Link
 
 LINK_NAMES = ("shm", "rdma", "cuda-ipc", "tcp")  # best first
-MIN_SECRET_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ class Network:
         if not (isinstance(names, list | tuple) and names and all(name in LINK_NAMES for name in names)):
             raise InvalidArgument(f"links must be a list of some of {', '.join(LINK_NAMES)}, not {names!r}")
         with ExitStack() as on_error:
-            channel = self._open_channel(listen)
+            channel = ZmqChannel(self.host, self.port if listen else None, self.secret)
             on_error.callback(channel.close)
             links, missing = [], []
             for name in dict.fromkeys(names):
@@ -48,20 +43,6 @@ class Network:
             on_error.pop_all()
         log.info("links: %s", "; ".join([link.name for link in links] + missing))
         return Wiring(channel, links, time.monotonic, secrets.token_hex(16), channel.bell.ring)
-
-    def _open_channel(self, listen: bool) -> LoopbackChannel | CurveChannel:
-        host, secret = self.host, self.secret.encode() if isinstance(self.secret, str) else self.secret
-        local = is_loopback(text(host, "host"))
-        if ipaddress.ip_address(host).is_unspecified:
-            raise InvalidArgument(f"host must be the address at which peers reach this machine, not {host}")
-        port = integer(self.port, "port", 0, 65535) if listen else None
-        if secret is None:
-            if not local:
-                raise InvalidArgument(f"{host} is not loopback, so the workers need a shared secret")
-            return LoopbackChannel(host, port)
-        if not (isinstance(secret, bytes) and len(secret) >= MIN_SECRET_BYTES):
-            raise InvalidArgument(f"a secret has at least {MIN_SECRET_BYTES} bytes: try `openssl rand -hex 32`")
-        return CurveChannel(secret, host, port)
 
     def _usable_link(self, name: str, memory: Memory, receives: bool) -> Link:
         link = self.open_link(name, memory)

@@ -1,6 +1,5 @@
-"""One contract over the simulated and real channels, and the secret. Everything here stays on loopback."""
+"""One contract over the simulated and ZeroMQ channels, and the secret. Everything here stays on loopback."""
 
-import socket
 import time
 from contextlib import ExitStack, closing
 
@@ -11,10 +10,8 @@ from kvcache import InvalidArgument, Unavailable
 from stress.choices import Choices
 from stress.sim import Node, SimChannel, World
 from tests.transport.cluster import prompt
-from transport import Network, TimedOut
-from transport.channels import curve, loopback
-from transport.channels.curve import CurveChannel
-from transport.channels.loopback import LoopbackChannel
+from transport import Network, TimedOut, channel
+from transport.channel import ZmqChannel
 from transport.messages import Hello
 
 SECRET, WRONG = "the right secret, and long", "the wrong secret, and long"
@@ -34,32 +31,25 @@ class SimNet:
         self.world.run(0.01)
 
 
-class RealNet(ExitStack):
+class ZmqNet(ExitStack):
     def __init__(self, secret=None):
         super().__init__()
         self.secret = secret
 
     def listen(self, address=":0"):
-        return self.open(int(address.partition(":")[2]))
+        return self.enter_context(closing(ZmqChannel(port=int(address.partition(":")[2]), secret=self.secret)))
 
     def dialler(self):
-        return self.open(None)
-
-    def open(self, port):
-        channel = CurveChannel(self.secret.encode(), port=port) if self.secret else LoopbackChannel(port=port)
-        return self.enter_context(closing(channel))
+        return self.enter_context(closing(ZmqChannel(secret=self.secret)))
 
     def tick(self):
         time.sleep(0.002)
 
 
-@pytest.fixture(params=["sim", "loopback", "curve"])
+@pytest.fixture(params=["sim", "zmq", "zmq-with-secret"])
 def net(request):
-    with RealNet(SECRET if request.param == "curve" else None) as real:
+    with ZmqNet(SECRET if "secret" in request.param else None) as real:
         yield SimNet() if request.param == "sim" else real
-
-
-either_real_channel = pytest.mark.parametrize("secret", [None, SECRET], ids=["loopback", "curve"])
 
 
 def collect(net, end, count, each_time=lambda: None):
@@ -114,7 +104,7 @@ def test_a_listener_can_restart(net):
 
 
 def test_sending_to_a_peer_that_is_gone_or_deaf_never_blocks(net, monkeypatch):
-    monkeypatch.setattr(curve, "MAX_QUEUED_MESSAGES", 4)
+    monkeypatch.setattr(channel, "MAX_QUEUED_MESSAGES", 4)
     listener, gone, dialler = net.listen(), net.dialler(), net.dialler()
     gone.send(listener.address, b"ping")
     ((name, _),) = collect(net, listener, 1)
@@ -125,40 +115,10 @@ def test_sending_to_a_peer_that_is_gone_or_deaf_never_blocks(net, monkeypatch):
     round_trip(net, dialler, listener)
 
 
-def test_messages_that_the_socket_cannot_take_go_later_up_to_a_limit(monkeypatch):
-    size, count = 4 << 20, 12
-    monkeypatch.setattr(loopback, "MAX_UNSENT_BYTES", 2 * size)
-    with RealNet() as net:
-        listener, dialler = net.listen(), net.dialler()
-        for n in range(count):
-            dialler.send(listener.address, bytes([n]) * size)
-        heard = []
-        while b"end" not in heard:
-            dialler.send(listener.address, b"end")
-            dialler.receive()
-            heard += [data for _, data in listener.receive(0.001)]
-        large = heard[: heard.index(b"end")]
-        assert 3 <= len(large) < count
-        assert large == [bytes([n]) * size for n in range(len(large))]
-
-
-def test_the_last_words_of_a_listener_outlast_a_failed_send_to_it():
-    with RealNet() as net:
-        listener, dialler = net.listen(), net.dialler()
-        dialler.send(listener.address, b"ping")
-        ((name, _),) = collect(net, listener, 1)
-        listener.send(name, b"goodbye")
-        listener.close()
-        for _ in range(3):  # the first brings back a reset
-            dialler.send(listener.address, b"ping")
-        assert collect(net, dialler, 1) == [(listener.address, b"goodbye")]
-
-
-@either_real_channel
 @pytest.mark.parametrize("towards", ["listener", "dialler"])
-def test_an_oversize_message_is_dropped_and_the_peers_reconnect(monkeypatch, towards, secret):
-    monkeypatch.setattr(curve if secret else loopback, "MAX_MESSAGE_BYTES", 1000)
-    with RealNet(secret) as net:
+def test_an_oversize_message_is_dropped_and_the_peers_reconnect(monkeypatch, towards):
+    monkeypatch.setattr(channel, "MAX_MESSAGE_BYTES", 1000)
+    with ZmqNet() as net:
         listener, dialler = net.listen(), net.dialler()
         dialler.send(listener.address, b"ping")
         ((name, _),) = collect(net, listener, 1)
@@ -170,13 +130,12 @@ def test_an_oversize_message_is_dropped_and_the_peers_reconnect(monkeypatch, tow
 
 
 def test_a_dialler_recovers_from_a_listener_that_had_no_secret():
-    with RealNet() as open_net, RealNet(SECRET) as net:
+    with ZmqNet() as open_net, ZmqNet(SECRET) as net:
         listener, dialler = open_net.listen(), net.dialler()
-        dialler.send(listener.address, b"ping")
-        with dialler._dialled[listener.address].get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            while not monitor.poll(0):
-                dialler.send(listener.address, b"ping")
-                assert listener.receive(0.01) == []
+        with listener._listener.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            dialler.send(listener.address, b"ping")
+            assert monitor.poll(20_000)
+        assert listener.receive() == []
         listener.close()
         round_trip(net, dialler, net.listen(listener.address))
 
@@ -194,7 +153,6 @@ def test_a_dialler_recovers_from_a_listener_that_had_no_secret():
 )
 def test_bad_settings_are_refused_before_any_socket_exists(monkeypatch, options, words):
     monkeypatch.delattr(zmq, "Context")
-    monkeypatch.delattr(socket, "create_server")
     with pytest.raises(InvalidArgument, match=words):
         Network(**options).wire(None, listen=True)
 
@@ -202,15 +160,13 @@ def test_bad_settings_are_refused_before_any_socket_exists(monkeypatch, options,
 @pytest.mark.parametrize(
     "address", ["", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:080", "::1:80", "[127.0.0.1]:80", "name:80", "192.0.2.1:80"]
 )
-@either_real_channel
-def test_addresses_that_a_loopback_worker_may_not_dial(address, secret):
-    with RealNet(secret) as net, pytest.raises(InvalidArgument):
+def test_addresses_that_a_loopback_worker_may_not_dial(address):
+    with ZmqNet() as net, pytest.raises(InvalidArgument):
         net.dialler().check_peer(address)
 
 
-@either_real_channel
-def test_a_port_in_use_is_a_clear_error(secret):
-    with RealNet(secret) as net, pytest.raises(Unavailable, match=r"cannot listen on 127\.0\.0\.1"):
+def test_a_port_in_use_is_a_clear_error():
+    with ZmqNet() as net, pytest.raises(Unavailable, match=r"cannot listen on 127\.0\.0\.1"):
         net.listen(net.listen().address)
 
 
@@ -223,16 +179,12 @@ def test_workers_with_the_same_secret_transfer(real):
 @pytest.mark.parametrize(("ours", "theirs"), [(SECRET, WRONG), (SECRET, None), (None, SECRET)])
 def test_without_the_secret_neither_side_hears_anything(real, monkeypatch, ours, theirs):
     """So a decode worker's hello, which has its pool's addresses and keys, reaches no such listener."""
-    heard, hung_up, forget = [], [], LoopbackChannel.forget
-    for kind in (CurveChannel, LoopbackChannel):
-        monkeypatch.setattr(kind, "receive", lambda *args, receive=kind.receive: heard.extend(receive(*args)) or [])
-    monkeypatch.setattr(LoopbackChannel, "forget", lambda *args: hung_up.append(forget(*args)))
+    heard, receive = [], ZmqChannel.receive
+    monkeypatch.setattr(ZmqChannel, "receive", lambda *args: heard.extend(receive(*args)) or [])
     prefill, decode = real.prefill(network=Network(secret=ours)), real.decode(network=Network(secret=theirs))
-    with ExitStack() as stack:
-        if ours is not None:
-            monitor = stack.enter_context(prefill.tap.channel._listener.get_monitor_socket(zmq.EVENT_DISCONNECTED))
+    with prefill.tap.channel._listener.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
         request = decode.receive("r", prompt(1), prefill, timeout_s=0.2)
-        real.until(lambda: request.error and (monitor.poll(0) if ours else hung_up))
+        real.until(lambda: request.error and monitor.poll(0))
     assert decode.tap.of(Hello)
     assert heard == []
     assert isinstance(request.error, TimedOut)
@@ -240,10 +192,10 @@ def test_without_the_secret_neither_side_hears_anything(real, monkeypatch, ours,
 
 
 def test_the_listeners_public_key_alone_admits_nobody():
-    with RealNet(SECRET) as net, zmq.Context() as context, context.socket(zmq.DEALER) as client:
+    with ZmqNet(SECRET) as net, zmq.Context() as context, context.socket(zmq.DEALER) as client:
         listener, heard = net.listen(), []
         client.linger = 0
-        client.curve_serverkey = curve._key_pair(SECRET.encode())[0]
+        client.curve_serverkey = channel._key_pair(SECRET.encode())[0]
         client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
         with listener._listener.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as monitor:
             client.connect(f"tcp://{listener.address}")

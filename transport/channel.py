@@ -1,6 +1,7 @@
-"""The control channel of workers that share a secret, on ZeroMQ with CURVE."""
+"""The control channel, on ZeroMQ. Senders listen, and receivers dial them."""
 
 import hashlib
+import ipaddress
 import math
 from functools import lru_cache
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from kvcache import Unavailable
+from kvcache import InvalidArgument, Unavailable
+from kvcache.checks import integer, text
 from transport.bell import Bell
-from transport.channels import addresses
 from transport.messages import MAX_MESSAGE_BYTES
 
+MIN_SECRET_BYTES = 16
 MAX_QUEUED_MESSAGES = 10_000  # for each peer and direction; the protocol repeats what is dropped
 _MAX_BATCH = 1024
 _LINGER_MS = 200
@@ -21,20 +23,40 @@ _Socket = zmq.Socket[bytes]
 _NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        raise InvalidArgument(f"{host!r} is not an IP address") from None
+
+
+def _join(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 @lru_cache(maxsize=4)
 def _key_pair(secret: bytes) -> tuple[bytes, bytes]:
     private = z85.encode(hashlib.scrypt(secret, salt=b"kvfence control channel", n=1 << 14, r=8, p=1, dklen=32))
     return zmq.curve_public(private), private
 
 
-class CurveChannel:
-    """Every connection is encrypted, and both ends prove that they have the key derived from the secret."""
+class ZmqChannel:
+    """With a secret, every connection is encrypted, and both ends prove that they have the key derived from it."""
 
-    def __init__(self, secret: bytes, host: str = "127.0.0.1", port: int | None = None) -> None:
+    def __init__(self, host: str = "127.0.0.1", port: int | None = None, secret: bytes | str | None = None) -> None:
         """`host` is this machine's address. It listens there if given a `port`, which is 0 for any."""
+        self._local = is_loopback(text(host, "host"))
+        if ipaddress.ip_address(host).is_unspecified:
+            raise InvalidArgument(f"host must be the address at which peers reach this machine, not {host}")
+        secret = secret.encode() if isinstance(secret, str) else secret
+        if secret is None and not self._local:
+            raise InvalidArgument(f"{host} is not loopback, so the workers need a shared secret")
+        if secret is not None and not (isinstance(secret, bytes) and len(secret) >= MIN_SECRET_BYTES):
+            raise InvalidArgument(f"a secret has at least {MIN_SECRET_BYTES} bytes: try `openssl rand -hex 32`")
+        if port is not None:
+            integer(port, "port", 0, 65535)
         self.address = ""
-        self._local = addresses.is_loopback(host)
-        self._public_key, self._private_key = _key_pair(secret)
+        self._keys = None if secret is None else _key_pair(secret)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))  # the default is below MAX_RANKS
         self._poller = zmq.Poller()
@@ -48,7 +70,15 @@ class CurveChannel:
             self._listen(host, port)
 
     def check_peer(self, peer: str) -> None:
-        addresses.parse(peer, self._local)
+        if peer in self._dialled:
+            return
+        host, _, port = peer.rpartition(":")
+        host = host.removeprefix("[").removesuffix("]")
+        numeric = port.isascii() and port.isdigit() and len(port) <= 5
+        if not (numeric and 0 < int(port) < 65536 and peer == _join(host, int(port))):
+            raise InvalidArgument(f"a prefill address is IP:PORT, as its `address` gives it, not {peer!r}")
+        if not is_loopback(host) and self._local:
+            raise InvalidArgument(f"{peer} is not loopback, so this worker needs its own address as host, and a secret")
 
     def send(self, peer: str, data: bytes) -> None:
         try:
@@ -99,27 +129,29 @@ class CurveChannel:
 
     def _listen(self, host: str, port: int) -> None:
         self._listener = listener = self._socket(zmq.ROUTER, ":" in host)
-        # Without a handler at this address, ZeroMQ would admit any client key.
-        self._gatekeeper = self._socket(zmq.REP)
-        self._gatekeeper.bind("inproc://zeromq.zap.01")
-        listener.curve_secretkey, listener.curve_server = self._private_key, True
+        if self._keys is not None:
+            # Without a handler at this address, ZeroMQ would admit any client key.
+            self._gatekeeper = self._socket(zmq.REP)
+            self._gatekeeper.bind("inproc://zeromq.zap.01")
+            listener.curve_secretkey, listener.curve_server = self._keys[1], True
         try:
-            listener.bind(f"tcp://{addresses.join(host, port or '*')}")
+            listener.bind(f"tcp://{_join(host, port or '*')}")
         except zmq.ZMQError as error:
             self.close()
-            raise Unavailable(f"cannot listen on {addresses.join(host, port)}: {error.strerror}") from None
-        self.address = addresses.join(host, listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            raise Unavailable(f"cannot listen on {_join(host, port)}: {error.strerror}") from None
+        self.address = _join(host, listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def _dial(self, peer: str) -> _Socket:
         self.check_peer(peer)
         socket = self._socket(zmq.DEALER, "[" in peer)
-        socket.curve_serverkey = socket.curve_publickey = self._public_key
-        socket.curve_secretkey = self._private_key
+        if self._keys is not None:
+            socket.curve_serverkey = socket.curve_publickey = self._keys[0]
+            socket.curve_secretkey = self._keys[1]
         self._dialled[peer], self._names[socket] = socket, peer
         socket.connect(f"tcp://{peer}")
         return socket
 
     def _admit(self, socket: _Socket, request: list[bytes]) -> None:
         """Answer a ZeroMQ Authentication Protocol request (RFC 27), whose last frame is the client's key."""
-        known = request[-2:] == [b"CURVE", z85.decode(self._public_key)]
+        known = self._keys is not None and request[-2:] == [b"CURVE", z85.decode(self._keys[0])]
         socket.send_multipart([request[0], request[1], b"200" if known else b"400", b"", b"", b""])
