@@ -47,7 +47,7 @@ env-%:
 GPU_VENV ?= build/gpu-venv
 CUDA_EXTRA ?= cuda
 TORCH ?= torch
-HAS_GPU_PACKAGES := import cupy, cuda.bindings.driver, hypothesis, pytest_timeout, stress.cli, torch, transformers, kvcache.native; \
+HAS_GPU_PACKAGES := import cupy, cuda.bindings.driver, hypothesis, pytest_timeout, stress.commands.repro, torch, transformers, kvcache.native; \
 	kvcache.native.require(); exit(not torch.cuda.is_available())
 GPU_PYTHON = $$($(PYTHON) -c '$(HAS_GPU_PACKAGES)' 2>/dev/null && echo $(PYTHON) || echo $(GPU_VENV)/bin/python)
 

@@ -1,31 +1,16 @@
 """SGLang's and vLLM's KV-cache managers as contenders, each set up at its fastest. Each runs in its own environment."""
 
-import importlib.abc
-import importlib.machinery
-import sys
 from array import array
 from itertools import count
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import numpy as np
 import torch
 from bookkeeping_driver import Driver
+from sglang_stand_in import stand_in_for_gpu_packages
 
 MAX_BATCH = 256
 MAX_NEW_TOKENS = 4096
-
-
-class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for GPU packages that SGLang imports and the timed code never calls."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("torchvision", "sgl_kernel"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def exec_module(self, module):
-        module.__getattr__ = MagicMock().__getattr__
 
 
 class SGLang(Driver):
@@ -35,10 +20,7 @@ class SGLang(Driver):
     """
 
     def __init__(self, page_size, pool_tokens, max_tokens):
-        from transformers.utils import is_torchvision_available
-
-        is_torchvision_available()  # so that transformers remembers the true answer
-        sys.meta_path.append(Absent())
+        stand_in_for_gpu_packages()
         from sglang.srt.managers.req import Req
         from sglang.srt.managers.req_types import FINISH_LENGTH
         from sglang.srt.mem_cache import allocation, common

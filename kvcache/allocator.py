@@ -9,7 +9,7 @@ import numpy as np
 from kvcache.checks import integer
 from kvcache.index import Node, PrefixIndex
 from kvcache.key import TOKEN_BYTES, Key
-from kvcache.ledger import MAX_PAGES, PAGE_ID, Ledger, Pages, Run
+from kvcache.ledger import MAX_PAGES, PAGE_ID, Ids, Ledger, Run
 from kvcache.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Allocator:
             self.index.evict(count - self.num_free, self._page_bytes)
         top = self.num_pages - self.num_free
         run = self._free[top : top + count]
-        self.ledger.own(np.frombuffer(run, PAGE_ID))
+        self.ledger.own(run)
         self.num_free -= count
         self.num_held += count
         return run
@@ -95,7 +95,8 @@ class Allocator:
         now = self.watcher.clock()
         return max(now - next(iter(self.lingering.values()), now), self.ledger.oldest_draining_s())
 
-    def _on_free(self, pages: Pages) -> None:
+    def _on_free(self, pages: Ids) -> None:
         stop = self.num_pages - self.num_free
         self.num_free += len(pages)
-        self._free[self.num_pages - self.num_free : stop] = array("i", pages.tobytes())
+        run = pages if isinstance(pages, array) else array("i", pages.tobytes())
+        self._free[self.num_pages - self.num_free : stop] = run

@@ -70,8 +70,8 @@ class KVCache(Tensors):
         self.model = text(model, "model")
         _check_parts(layout, device, tier)
         if sanitizer is not None:
-            if device is None or not hasattr(sanitizer, "instrument"):
-                raise InvalidArgument("sanitizer must be a stress.Sanitizer, and needs a layout and a device to watch")
+            if device is None or isinstance(sanitizer, type) or not hasattr(sanitizer, "instrument"):
+                raise InvalidArgument("sanitizer must be a stress.Sanitizer(), and needs a layout and a device to watch")
             device = sanitizer.instrument(device)
         self.sanitizer = sanitizer
         self.layout = layout
@@ -297,4 +297,4 @@ def _check_parts(layout: Layout | None, device: Device | None, tier: Tier | None
     if not (isinstance(layout, Layout) and hasattr(device, "compute")):
         raise InvalidArgument("tensors and tiers need both a Layout and a device, such as HostDevice()")
     if tier is not None and not hasattr(tier, "attach"):
-        raise InvalidType(f"tier must be a tier, such as hicache.HostTier(num_pages), not {type(tier).__name__}")
+        raise InvalidType(f"tier must be a HostTier(num_pages, below=[other tiers]), not {type(tier).__name__}")

@@ -73,8 +73,6 @@ class Chain:
         """A read-only copy of `ids`."""
         return np.frombuffer(self.ids.tobytes(), PAGE_ID)
 
-    table = pages
-
     @property
     def num_pages(self) -> int:
         return len(self.ids)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from kvcache.watcher import Watcher
 Pages = NDArray[np.int32]
 Run: TypeAlias = "array[int]"
 """Page ids inside the cache. A few of them are cut and joined several times more quickly than NumPy's."""
+Ids: TypeAlias = "Run | Pages"
 PAGE_ID = np.dtype(np.int32)
 MAX_PAGES = (1 << 31) - 2
 
@@ -60,7 +61,7 @@ class Ledger:
         self.num_draining = 0
         self.num_holds = 0  # a page counts once for each hold on it
         self.watcher = watcher or Watcher()
-        self._on_free = on_free
+        self._on_free: Callable[[Any], object] = on_free  # gets a `Run` only if `disown` is given one
         self._state_at = bytearray(num_pages)  # each `_at` has the same memory as its array, and is for loops
         self._state = np.frombuffer(self._state_at, np.uint8)
         self._holds = np.zeros(num_pages, np.int32)
@@ -106,19 +107,19 @@ class Ledger:
             return 0.0
         return self.watcher.clock() - float(self._released_at[self._state == PageState.DRAINING].min())
 
-    def num_unheld(self, pages: "Run | Pages") -> int:
+    def num_unheld(self, pages: Ids) -> int:
         return len(pages) - int(np.count_nonzero(self._holds.take(pages)))
 
-    def own(self, pages: Pages) -> None:
+    def own(self, pages: Ids) -> None:
         """`claim`, for an allocator whose ids are known to be distinct and in range."""
         self._move(pages, "claim")
         if self._generation:  # or there has been no claim to go stale
             self._generations.put(pages, 0)
 
-    def disown(self, run: "Run | Pages") -> None:
+    def disown(self, pages: Ids) -> None:
         """`release`, for an allocator whose ids are known to be distinct and in range."""
-        pages = np.frombuffer(run, PAGE_ID)
         if self.num_holds and self.num_unheld(pages) < len(pages):
+            pages = np.asarray(pages)
             held = self._holds.take(pages) > 0
             self._move(pages[held], "release while held")
             self._released_at[pages[held]] = self.watcher.clock()
@@ -145,7 +146,7 @@ class Ledger:
                 self.num_draining -= len(drained)
                 self._on_free(drained)
 
-    def _move(self, pages: Pages, event: str) -> None:
+    def _move(self, pages: Ids, event: str) -> None:
         before, after = _MOVES[event]
         if len(pages) > _FEW_PAGES:
             self._state[self._expect(pages, event)] = after
@@ -157,12 +158,12 @@ class Ledger:
         for page in ids:
             states[page] = after
 
-    def _expect(self, pages: Pages, event: str) -> NDArray[np.intp]:
+    def _expect(self, pages: Ids, event: str) -> NDArray[np.intp]:
         """Raises unless the pages' state allows the event. Gives them in the type that NumPy indexes with."""
-        index = pages.astype(_INDEX)
+        index = np.frombuffer(pages, PAGE_ID).astype(_INDEX)
         states, before = self._state[index], _MOVES[event][0]
         if states.tobytes().count(before) != len(pages):  # several times quicker than a NumPy reduction
-            page = int(pages[states != before][0])
+            page = int(index[states != before][0])
             error = StaleHandle if before == PageState.OWNED else InvalidState
             raise error(f"cannot {event} page {page}: it is {self.state(page).name.lower()}")
         return index

@@ -20,7 +20,7 @@ class Tiering:
         if shared := [node.load for node in self._allocator.index.loading(chain.pin.node) if node.load]:
             chain.commit(0, start, all_of(shared))
         if stop > start:
-            events = self._tier.load(chain.key, start, chain.table[start:stop])
+            events = self._tier.load(chain.key, start, chain.pages[start:stop])
             self._planes.loading(events)
             chain.commit_load(stop, self._allocator.ledger.watcher.agreed(all_of(events)))
         self._clean()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcache import Geometry, Ledger
-from kvcache.ledger import Pages
+from kvcache.ledger import Ids, Pages
 from stress.check.actor import Actor
 from stress.check.explain import PageHistory
 from stress.check.findings import Finding, Findings
@@ -44,13 +44,13 @@ class Witness:
         """Note every page that the ledger hands out and frees."""
         on_free, own = ledger._on_free, ledger.own
 
-        def freed(pages: Pages) -> None:
-            self.freed(pages)
+        def freed(pages: Ids) -> None:
+            self.freed(np.asarray(pages))
             on_free(pages)
 
-        def owned(pages: Pages) -> None:
+        def owned(pages: Ids) -> None:
             own(pages)
-            self.allocated(self.admitting, pages)
+            self.allocated(self.admitting, np.asarray(pages))
 
         ledger._on_free, ledger.own = freed, owned  # type: ignore[method-assign]
 
