@@ -30,8 +30,8 @@ class DirectFile:
         self._blocks, self._thread = blocks, threading.local()
         self._in_page = blocks.sizes.cumsum() - blocks.sizes
 
-    def fill(self, slots: Slots, offsets: Offsets) -> int:
-        """Read these ascending slots. Returns how many there were before the file ended."""
+    def fill(self, slots: Slots, offsets: Offsets) -> bool:
+        """Read these ascending slots. After any error or short read, it leaves the pool alone and returns False."""
         size = self._blocks.page_bytes
         starts = slots * size
         breaks = (starts[1:] - starts[:-1] > size + MAX_GAP_BYTES).nonzero()[0] + 1
@@ -42,15 +42,16 @@ class DirectFile:
             starts[first:stop] += used - position  # from now on, where they are in the buffer
             spans.append((position, used, used + needed))
             used += needed + -needed % _BLOCK_BYTES
-        buffer, count = self._buffer(used), len(slots)
-        for position, start, end in spans:
-            landed = start + os.preadv(self._fd, [buffer[start : end + -end % _BLOCK_BYTES].data], position)
-            if landed < end:
-                count = int(starts.searchsorted(landed - size, "right"))
-                break
-        sources, lengths = starts[:count, None] + self._in_page, np.tile(self._blocks.sizes, count)
-        execute(CopyPlan(sources.ravel(), offsets[:count].ravel(), lengths), buffer, self._blocks.array)
-        return count
+        try:
+            buffer = self._buffer(used)
+            for position, start, end in spans:
+                if start + os.preadv(self._fd, [buffer[start : end + -end % _BLOCK_BYTES].data], position) < end:
+                    return False
+        except OSError:
+            return False
+        sources, lengths = starts[:, None] + self._in_page, np.tile(self._blocks.sizes, len(slots))
+        execute(CopyPlan(sources.ravel(), offsets.ravel(), lengths), buffer, self._blocks.array)
+        return True
 
     def close(self) -> None:
         os.close(self._fd)

@@ -69,11 +69,11 @@ class PageReader:
         state, order = np.full(len(slots), _ERROR), slots.argsort(kind="stable")
         slots, offsets, blocks = slots[order], offsets[order], self._blocks
         batches = _batches(slots, self._page_bytes)
-        fill, in_turn, num_threads = self._fill, False, len(os.sched_getaffinity(0))
+        direct, in_turn, num_threads = None, False, len(os.sched_getaffinity(0))
         if self._direct is None or len(slots) * self._page_bytes < MIN_DIRECT_BYTES:
             in_turn, num_threads = True, 2  # two reads at once would defeat the read-ahead
         elif not self._cached(slots):
-            fill, num_threads = self._direct.fill, _MAX_THREADS
+            direct, num_threads = self._direct, _MAX_THREADS
         turn = threading.Lock() if in_turn else nullcontext()
 
         def take_batches() -> None:
@@ -83,17 +83,12 @@ class PageReader:
                         batch = batches.get_nowait()
                         if in_turn:
                             self._advise(slots[batch.stop if batch.start else 0 : 2 * batch.stop - batch.start])
-                        try:
-                            count = fill(slots[batch], offsets[batch])
-                        except OSError as error:
-                            log.warning("the disk tier could not read %d pages: %s", len(slots[batch]), error)
-                            continue
+                        landed = self._fill(slots[batch], offsets[batch], direct)
                     pages = order[batch]
                     found = page_checksums(
                         [keys[n] for n in pages.tolist()], blocks.array, offsets[batch], blocks.sizes
                     )
-                    state[pages] = np.where(found == expected[pages], _WHOLE, _DAMAGED)
-                    state[pages[count:]] = _DAMAGED
+                    state[pages] = np.where((landed == _WHOLE) & (found != expected[pages]), _DAMAGED, landed)
 
         self._on_threads(take_batches, min(num_threads, batches.qsize(), _MAX_THREADS))
         return state
@@ -140,12 +135,17 @@ class PageReader:
         n, offset = divmod(secrets.randbelow(len(slots) * self._page_bytes), self._page_bytes)
         return in_page_cache(self._fd, int(slots[n]) * self._page_bytes + offset)
 
-    def _fill(self, slots: Slots, offsets: Offsets) -> int:
-        """`DirectFile.fill`, through the page cache."""
-        for run, views, position in self._extents(slots, offsets):
-            if (count := read_at(self._fd, views, position) // self._page_bytes) < len(run):
-                return int(run[count])
-        return len(slots)
+    def _fill(self, slots: Slots, offsets: Offsets, direct: DirectFile | None) -> NDArray[np.int64]:
+        """Each page's state before its check. A direct read can fail in a gap, so only the page cache finds fault."""
+        state = np.full(len(slots), _WHOLE)
+        if direct is None or not direct.fill(slots, offsets):
+            for run, views, position in self._extents(slots, offsets):
+                try:
+                    state[run[read_at(self._fd, views, position) // self._page_bytes :]] = _DAMAGED
+                except OSError as error:
+                    log.warning("the disk tier could not read %d pages: %s", len(run), error)
+                    state[run] = _ERROR
+        return state
 
     def _extents(self, slots: Slots, offsets: Offsets) -> Iterator[tuple[Slots, list[memoryview], int]]:
         memory, ends = self._blocks.array.data, offsets + self._blocks.sizes
