@@ -28,6 +28,7 @@ RECORD = np.dtype(
 Records = NDArray[np.void]
 Valid = Callable[[Records], list[bool]]
 Allocate = Callable[[int, int], None]  # backs new slots in another file, given the first and their number
+MAX_UNORDERED = 1 << 16  # lookups wait while `_reorder` goes through them
 _ABSURD_STAMP = 1 << 62
 _PIN = np.int32(1)  # `ufunc.at` is many times slower if it has to cast
 
@@ -60,7 +61,7 @@ class Table:
         self._pins = np.zeros(capacity, np.int32)
         self._live = np.zeros(capacity, np.bool_)
         self._dirty: set[int] = set()
-        self._touched: set[int] = set()  # since `_reorder`
+        self._touched: list[int] = []  # since `_reorder`, so their stamps are above `_ordered`
 
         num_bytes = shrink(fd, self._records.nbytes)
         if changes_fd is not None:
@@ -69,7 +70,7 @@ class Table:
         self._size = -(-num_bytes // RECORD.itemsize)
         self._slots = self._load(valid)  # the least recently used comes first
         self._free: list[int] = np.flatnonzero(~self._live[: self._size])[::-1].tolist()
-        self._clock = int(self._records["stamp"][: self._size].max(initial=0))
+        self._clock = self._ordered = int(self._records["stamp"][: self._size].max(initial=0))
 
     def _load(self, valid: Valid | None) -> OrderedDict[bytes, int]:
         records = self._records[: self._size]
@@ -96,8 +97,9 @@ class Table:
         with self._lock:
             if (slot := self._slots.get(key)) is None:
                 return None
-            self._touch(np.array([slot]))
             record: np.void = self._records[slot].copy()
+            if record["stamp"] != self._clock:
+                self._touch(np.array([slot]))
             return record
 
     @contextmanager
@@ -155,6 +157,7 @@ class Table:
         """Write every record that differs from the file's. After an `OSError`, the next call tries them again."""
         with self._writing:
             with self._lock:
+                self._reorder()
                 slots = np.fromiter(self._dirty, np.int64)
                 records, self._dirty = self._records[slots], set()
             try:
@@ -206,15 +209,18 @@ class Table:
         while 0 <= (parent := int(parents[before[-1]]) - 1) < self._size and stamps[parent] > stamps[before[-1]]:
             before.append(parent)
         order = np.concatenate([chain[:0:-1], before])
+        self._touched += order[stamps[order] <= self._ordered].tolist()
         stamps[order] = np.arange(len(order)) + self._clock + 1
         self._clock += len(order)
-        touched = set(order.tolist())
-        self._dirty |= touched
-        self._touched |= touched
+        if len(self._touched) > MAX_UNORDERED:
+            self._reorder()
 
     def _reorder(self) -> None:
-        """Bring the order of `_slots` up to date with the stamps. Only a writer needs it, so reads do not wait."""
-        slots, self._touched = np.fromiter(self._touched, np.int64), set()
+        """Bring `_dirty` and the order of `_slots` up to date with the stamps. Only a writer needs them."""
+        if not self._touched:
+            return
+        self._dirty.update(self._touched)
+        slots, self._touched, self._ordered = np.array(self._touched), [], self._clock
         slots = slots[self._live[slots]]
         for key in self._records["key"][slots[self._records["stamp"][slots].argsort()]].tolist():
             self._slots.move_to_end(key)

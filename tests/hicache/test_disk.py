@@ -78,6 +78,26 @@ def test_using_a_page_renews_its_whole_prefix(tmp_path, use, left, restart):
         assert held(user, A, B) == left
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_many_reads_keep_their_order_and_leave_a_writer_little_to_do(tmp_path, monkeypatch, restart):
+    """What they leave is done under the lock that a scheduler's lookups take."""
+    monkeypatch.setattr("hicache.disk.table.MAX_UNORDERED", 8)
+    keys, rng = chain("single", 40), np.random.default_rng(0)
+    with User(disk_tier(tmp_path, 40)) as user:
+        for page_key in keys:
+            user.write([page_key])
+        for n in rng.integers(40, size=100):
+            keys.append(keys.pop(n))
+            assert user.read(keys[-1:]) == (1, None)
+            assert len(user.store._contents.pages.table._touched) <= 8
+        if restart:
+            user.store.close()
+            user = User(user.store)
+        for count in range(1, 41):
+            user.write([key(count)])
+            assert user.store.present(keys) == [False] * count + [True] * (40 - count)
+
+
 def test_a_prefix_longer_than_the_store_keeps_its_start(tmp_path):
     with User(disk_tier(tmp_path, 3)) as user:
         assert [user.write(A[:2]), user.write(A), user.write(A)] == [2, 1, 0]
