@@ -121,6 +121,18 @@ def test_only_a_small_write_is_copied_by_its_caller(pair, monkeypatch, small):
     assert_exactly(pair.far.read(), PLAN)
 
 
+def test_a_caller_does_not_copy_a_large_transfer_that_comes_in_small_writes(pair, monkeypatch):
+    monkeypatch.setattr(shm, "MAX_DIRECT_BYTES", 2 * PLAN.num_bytes)
+    session, stream = Session(pair.near, pair.far), pair.near.link.stream
+    for _ in range(2):
+        writer, by_caller = session.grant(PLAN)[1], []
+        for _ in range(4):
+            idle = stream.record()
+            assert writer.write(PLAN).wait(60)
+            by_caller.append(stream.record() is idle)
+        assert by_caller == [True, True, False, False]
+
+
 def test_the_beacon_waits_for_queued_writes(pair):
     pair.near.store_pattern()
     pair.far.store(0)

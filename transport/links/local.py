@@ -21,7 +21,7 @@ from kvcache.fence import PolledFence, stopped_fence
 from kvcache.host import HostMemory
 from kvcache.linux import pidfd_open
 from transport.errors import LinkError
-from transport.link import Extents
+from transport.link import Extents, Writer
 from transport.links.wire import pack, unpack
 
 
@@ -135,7 +135,7 @@ class LocalOutbound(ABC):
     def dial(self, ticket: bytes) -> None:
         return None
 
-    def open(self, ticket: bytes) -> "_Writer":
+    def open(self, ticket: bytes) -> Writer:
         if ticket != LocalInbound.ticket:
             raise LinkError("the peer sent a malformed ticket")
         return _Writer(self)

@@ -3,6 +3,7 @@
 from kvcache import CopyPlan, Fence, InvalidArgument, Memory, Unavailable, native
 from kvcache.fence import stopped_fence
 from kvcache.host import HostMemory, HostStream
+from transport.link import Writer
 from transport.links.local import Beacon, LocalInbound, LocalOutbound, PeerMemory, Sessions, describe
 
 MAX_DIRECT_BYTES = 2 << 20  # copying this much takes about as long as handing the copy to a thread and back
@@ -37,9 +38,15 @@ class _Outbound(LocalOutbound):
     def __init__(self, stream: HostStream, source: Memory, peer: PeerMemory) -> None:
         super().__init__(peer)
         self._stream, self._source = stream, source
+        self._direct_bytes_left = 0
+
+    def open(self, ticket: bytes) -> Writer:
+        self._direct_bytes_left = MAX_DIRECT_BYTES  # for each grant: a long prompt may come as many small writes
+        return super().open(ticket)
 
     def _copy(self, plan: CopyPlan) -> Fence:
-        if plan.num_bytes <= MAX_DIRECT_BYTES and self._stream.record().succeeded:
+        if (num_bytes := plan.num_bytes) <= self._direct_bytes_left and self._stream.record().succeeded:
+            self._direct_bytes_left -= num_bytes
             try:
                 native.execute(plan, self._source.array, self._peer.array)
             except InvalidArgument as error:
