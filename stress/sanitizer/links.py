@@ -24,6 +24,11 @@ class WiringWatch:
         for link in wiring.links:
             intercept(link, "connect", partial(self._connect, link))
             intercept(link, "accept", partial(self._accept, link))
+            intercept(link, "close", self._close)
+
+    def _close(self, close: Callable[[], None]) -> None:
+        close()
+        self._writers.on_poll()  # there will be no other
 
     def _connect(self, link: Link, connect: Callable[[bytes], Outbound], description: bytes) -> "_Session":
         outbound, name = connect(description), f"{self._pool.worker}'s {link.name} link"
@@ -41,6 +46,7 @@ class WiringWatch:
         send(peer, data)
 
     def _receive(self, receive: Callable[[float], list[tuple[str, bytes]]], wait_s: float = 0) -> Any:
+        self._writers.on_poll()
         messages = receive(wait_s)
         for peer, data in messages:
             self._note(message := _decoded(data), RECEIVED, f"from {peer}")

@@ -134,6 +134,33 @@ def test_a_sender_that_says_done_too_early_is_found_at_the_sender(link, tmp_path
     assert "sent Done 0" in page.read_text()
 
 
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("posted_by_a_poll", [False, True])
+def test_a_source_that_is_reused_during_its_send_is_found_however_small_the_write(link, posted_by_a_poll):
+    with Pair(link) as pair:
+        cache, sessions = pair.prefill.cache, pair.prefill.endpoint._sessions
+        granted(pair)
+        if not posted_by_a_poll:
+            pair.until(lambda: any(session.num_open for session in sessions.values()))
+        with mock.patch.object(cache.ledger, "hold") as skipped:
+            job = pair.prefill.begin("A", B)
+            job.finish()
+        pair.until(lambda: job._offer.deliveries, [pair.prefill])
+        cache.acquire(A)
+        assert skipped.called and kinds(cache) == ["source-reused"]
+
+
+def test_a_write_that_no_poll_has_seen_stops_when_its_worker_is_closed():
+    with Pair("shm") as pair:
+        granted(pair)
+        job = pair.prefill.begin("A", B)
+        job.finish()
+        pair.until(lambda: job._offer.deliveries, [pair.prefill])
+        assert job.fence.pending
+        pair.prefill.close()
+        assert job.fence.stopped
+
+
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_send_that_does_not_wait_for_compute_needs_a_declaration(declared):
     add = Offer._add
