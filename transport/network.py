@@ -37,7 +37,7 @@ class Network:
                     links.append(self._usable_link(name, memory, receives=not listen))
                     on_error.callback(links[-1].close)
                 except Unavailable as error:
-                    missing.append(f"no {name} link: {error}")
+                    missing.append(str(error) if f"{name} link" in str(error) else f"no {name} link: {error}")
             if not links or (missing and self.links is not None):
                 raise Unavailable("; ".join(missing))
             on_error.pop_all()

@@ -119,7 +119,7 @@ def test_a_link_that_cannot_reach_the_peer_gives_way_to_the_next(real, monkeypat
 
 
 def test_a_named_link_that_is_missing_is_an_error(real):
-    with pytest.raises(Unavailable, match=r"no cuda-ipc link: .* GPU"):
+    with pytest.raises(Unavailable, match=r"^the cuda-ipc link needs .* GPU"):
         real.decode(network=Network(links=["cuda-ipc", "tcp"]))
 
 
