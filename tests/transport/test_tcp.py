@@ -383,6 +383,23 @@ def test_the_thread_sends_whatever_a_small_writes_caller_could_not(rig, monkeypa
     rig.check_it_works(session)
 
 
+@pytest.mark.parametrize("verdict", [b"", bytes([Verdict.GRANT_ENDED])], ids=["silent", "refused"])
+def test_a_small_write_to_a_peer_that_reads_nothing_returns_and_stops_at_close(rig, verdict):
+    outbound, connection = rig.bare_receiver()
+    until(lambda: outbound._greeted)
+    outbound._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    writer = outbound.open(bytes(frames.KEY_BYTES))
+    write = writer.write(run(0, 0, tcp_send.MAX_DIRECT_BYTES))
+    assert outbound._unanswered[0].rest, "the socket was to take only a part"
+    connection.sendall(verdict)
+    until(lambda: writer.error or not verdict)
+    assert write.pending
+    outbound.close()
+    assert isinstance(error_of(write), LinkError)
+    outbound.thread.join()
+    assert outbound._num_pending == 0
+
+
 def test_a_refused_write_is_pending_while_its_source_is_read(rig):
     outbound, connection = rig.bare_receiver()
     count = frames.MAX_FRAME_BYTES // POOL_BYTES  # more than the sockets hold
