@@ -29,7 +29,7 @@ def page_checksums(keys: Sequence[bytes], memory: NDArray[np.uint8], offsets: Of
 
 
 def num_leading(flags: Sequence[bool] | NDArray[np.bool_]) -> int:
-    count = np.asarray(flags, np.bool_).tobytes().find(0)
+    count = bytes(flags).find(0)
     return len(flags) if count < 0 else count
 
 

@@ -23,8 +23,7 @@ class Salts:
         self.table = Table(fd, changes_fd, capacity, valid_salts)
 
     def get(self, name: bytes) -> bytes | None:
-        record = self.table.get(name)
-        return None if record is None else record["salt"].tobytes()
+        return self.table.salt(name)
 
     def create(self, name: bytes) -> bytes:
         record = np.array([(name, 0, 0, 0, secrets.token_bytes(SALT_BYTES))], RECORD)

@@ -92,15 +92,15 @@ class Table:
         with self._lock:
             return [key in self._slots for key in keys]
 
-    def get(self, key: bytes) -> np.void | None:
-        """A copy of the record, which now counts as used."""
+    def salt(self, key: bytes) -> bytes | None:
+        """Its record now counts as used."""
         with self._lock:
             if (slot := self._slots.get(key)) is None:
                 return None
-            record: np.void = self._records[slot].copy()
-            if record["stamp"] != self._clock:
+            _, stamp, _, _, salt = self._records.item(slot)
+            if stamp != self._clock:
                 self._touch(np.array([slot]))
-            return record
+            return bytes(salt)
 
     @contextmanager
     def reading(self, keys: Sequence[bytes]) -> Iterator[tuple[Slots, Records]]:

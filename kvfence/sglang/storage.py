@@ -22,7 +22,7 @@ from kvfence.sglang.hits import restorable
 from kvfence.sglang.identity import identify, needs_own_copies
 from kvfence.sglang.pools import HostPages
 from kvfence.sglang.settings import parse
-from kvfence.sglang.tiers import Flags, Tiers
+from kvfence.sglang.tiers import Tiers
 from kvfence.sglang.weights import Weights
 
 _KV = "kv"
@@ -88,7 +88,7 @@ class KVFenceStorage(HiCacheStorage):
             for names, pages, sources in _in_spare_pages(tiers.pages, self._names(keys), values):
                 for row, source in zip(tiers.pages.spare, sources, strict=False):
                     torch.from_numpy(row).view(source.dtype).view(source.shape).copy_(source)
-                if not tiers.write(names, pages, parent).all():
+                if not all(tiers.write(names, pages, parent)):
                     return False
                 parent = names[-1:]
         return True
@@ -149,7 +149,7 @@ class KVFenceStorage(HiCacheStorage):
             raise InvalidState(f"kvfence has no {name} pool: SGLang did not register one, or the back end is closed")
         return self._tiers[name]
 
-    def _present(self, name: str, keys: list[str]) -> Flags:
+    def _present(self, name: str, keys: list[str]) -> list[bool]:
         with self._asking:
             return self._pool(name).present(self._names(keys))
 
@@ -163,9 +163,7 @@ class KVFenceStorage(HiCacheStorage):
         parent = self._names(extra_info.prefix_keys[-1:]) if extra_info and extra_info.prefix_keys else []
         with self._writing:
             tiers = self._pool(name)
-            pages = tiers.pages.pages(host_indices, len(keys))
-            kept: list[bool] = tiers.write(self._names(keys), pages, parent).tolist()
-        return kept
+            return tiers.write(self._names(keys), tiers.pages.pages(host_indices, len(keys)), parent)
 
 
 def _in_spare_pages(

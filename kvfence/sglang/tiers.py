@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hicache import DiskFollower, DiskTier, SharedTier, Store, StoreError
 from hicache.store import page_keys
@@ -17,7 +16,6 @@ from kvfence.sglang.pools import HostPages
 
 log = logging.getLogger("kvfence")
 
-Flags = NDArray[np.bool_]
 _ROOT = hashlib.sha256(b"sglang").digest()  # SGLang does not say which page is first, so one salt covers them all
 
 
@@ -41,13 +39,15 @@ class Tiers:
         self._shared = tier
         tier.open_pieces(self.pages, self._identity.owner)
 
-    def present(self, names: list[bytes]) -> Flags:
-        found = np.zeros(len(names), np.bool_)
+    def present(self, names: list[bytes]) -> list[bool]:
+        found = [False] * len(names)
         for store in self._stores():
-            missing = np.flatnonzero(~found).tolist()
+            missing = [n for n, hit in enumerate(found) if not hit]
             with self._tolerating(store):
                 if missing and (salt := store.salt(_ROOT, create=False)) is not None:
-                    found[missing] = store.present(page_keys(salt, [names[n] for n in missing]))
+                    hits = store.present(page_keys(salt, [names[n] for n in missing]))
+                    for n, hit in zip(missing, hits, strict=True):
+                        found[n] = hit
         return found
 
     def read(self, names: list[bytes], pages: Pages) -> int:
@@ -63,7 +63,7 @@ class Tiers:
             stopped_at[store] = done
         return done
 
-    def write(self, names: list[bytes], pages: Pages, parent: list[bytes]) -> Flags:
+    def write(self, names: list[bytes], pages: Pages, parent: list[bytes]) -> list[bool]:
         """Which pages a store now has. `parent` has the name of the page before the first, if SGLang gave it."""
         kept = np.zeros(len(names), np.bool_)
         for store in self._stores(writable=True) if names else ():
@@ -74,7 +74,8 @@ class Tiers:
                     if parent and isinstance(store, DiskTier):
                         store.link(page_keys(salt, parent)[0], keys[0])
                     kept |= store.present(keys)
-        return kept
+        flags: list[bool] = kept.tolist()
+        return flags
 
     def clear(self) -> list[StoreError]:
         """Tries every store, and returns the errors of those that may still have their pages."""

@@ -82,7 +82,7 @@ class Weights:
         now: list[object] = [self._digest, get_serving().weight_version]
         if (state := self._updates.state)[0]:
             now += [os.environ.get("SGLANG_RUN_ID", _PROCESS), get_parallel().dp_rank, state]
-        prefix = _digest(now)
+        prefix = _last_digest(tuple(now))
         return [prefix + key.encode() for key in keys]
 
 
@@ -115,6 +115,9 @@ def _contents(name: str, revision: str | None) -> object:
 
 def _digest(value: object) -> bytes:
     return hashlib.sha256(msgspec.json.encode(value, enc_hook=repr, order="deterministic")).digest()
+
+
+_last_digest = functools.lru_cache(1)(_digest)
 
 
 def _after(owner: type, name: str, then: Callable[[], None]) -> None:
