@@ -8,7 +8,7 @@ ENVS := build/envs
 ON_ALL_CORES := --numprocesses=auto --maxprocesses=8 --dist=loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard native/*.[ch])
 
-.PHONY: repro test test-full test-rdma test-engines test-engines-smoke test-gpu bench bench-gpu lint clean
+.PHONY: repro test test-full test-rdma test-engines test-engines-smoke test-gpu bench bench-features bench-gpu lint clean
 
 repro: $(VENV)/.core
 	$(BIN)/kvfence repro
@@ -38,6 +38,11 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bookkeeping.py $(ARGS)
 	$(BIN)/python benchmarks/bookkeeping_scaling.py
 	$(BIN)/python benchmarks/bookkeeping_fences.py
+
+# Every other benchmark that needs no engine and no more than a few minutes.
+bench-features: $(VENV)/.dev
+	$(foreach name,transfer load disk first_token sanitizer command,$(BIN)/python benchmarks/$(name).py &&) \
+	$(BIN)/python benchmarks/monitors.py --time-only
 
 env-%:
 	scripts/make-env $* $(ENVS)/$*

@@ -24,6 +24,12 @@ def run(*arguments, cwd):
     return done.stdout
 
 
+def test_the_readme_shows_what_repro_prints(tmp_path):
+    shown = python_in(ROOT / "README.md", "text")
+    assert "free-on-abort" in shown
+    assert run("-m", "stress.cli", "repro", "pd-abort", cwd=tmp_path).startswith(shown)
+
+
 def test_the_engine_example(tmp_path):
     assert "b'first token' and 100 tokens, intact: True" in run(ROOT / "examples/prefill_decode.py", cwd=tmp_path)
 
