@@ -22,7 +22,7 @@ Integers = Sequence[int] | _Tensor
 """A list, `array`, NumPy array or CPU tensor of integers."""
 _INT64 = np.dtype(np.int64)
 _OF_PYTHON_OBJECTS = (list, tuple, range)
-_MIN_LONG_LIST = 512
+_MIN_LONG_LIST = 512  # from which `array` is quicker than `struct`
 
 
 def integer(value: SupportsIndex, name: str, low: int = 0, high: int = sys.maxsize) -> int:
@@ -68,7 +68,7 @@ def integers(values: Integers, name: str) -> NDArray[np.int64]:
 
 def _packed(values: Sequence[int]) -> NDArray[np.int64]:
     """Unlike NumPy, `array` and `struct` take nothing but integers."""
-    if isinstance(values, list) and len(values) >= _MIN_LONG_LIST:
+    if type(values) is list and len(values) >= _MIN_LONG_LIST:
         with suppress(OverflowError):
             # CPython reads unsigned integers three times as quickly as signed ones.
             (unsigned := array("Q")).fromlist(values)

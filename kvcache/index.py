@@ -11,7 +11,7 @@ from kvcache.fence import Fence
 from kvcache.key import Key
 from kvcache.ledger import PAGE_ID, Pages, Run
 
-_PAGE = array("i", [0])
+_PAGE = array("i", [0])  # multiplied, it gives a run to fill
 
 
 class Node:

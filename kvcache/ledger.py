@@ -160,7 +160,7 @@ class Ledger:
 
     def _expect(self, pages: Ids, event: str) -> NDArray[np.intp]:
         """Raises unless the pages' state allows the event. Gives them in the type that NumPy indexes with."""
-        index = np.frombuffer(pages, PAGE_ID).astype(_INDEX)
+        index = (np.frombuffer(pages, PAGE_ID) if type(pages) is array else np.asarray(pages)).astype(_INDEX)
         states, before = self._state[index], _MOVES[event][0]
         if states.tobytes().count(before) != len(pages):  # several times quicker than a NumPy reduction
             page = int(index[states != before][0])

@@ -120,6 +120,19 @@ def test_few_pages_and_many_are_checked_and_held_alike(count):
     assert engine.free == [count, *pages] and ledger.num_holds == 0
 
 
+@pytest.mark.parametrize("count", [32, 33])
+@pytest.mark.parametrize(
+    "form", [np.asarray, lambda ids: ids.astype(np.int32).repeat(2)[::2]], ids=["int64", "strided"]
+)
+def test_unchecked_ids_are_read_by_value(count, form):
+    ledger, ids = ForeignAllocator(count + 1).ledger, np.arange(1, count + 1)
+    ledger.own(form(ids))
+    assert states(ledger) == "F" + "O" * count
+    ledger.release(ledger.claim([0]), after=Fence())
+    ledger.disown(form(ids))
+    assert states(ledger) == "D" + "F" * count
+
+
 def test_a_hold_on_a_caches_page_outlasts_its_eviction():
     cache, sent = KVCache(3, 4), Fence()
     seq = cache.acquire(prompt(0, 12))

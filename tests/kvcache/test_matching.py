@@ -46,6 +46,17 @@ def test_a_long_list_names_the_same_pages_as_an_array(odd):
     assert cache.match(np.array([*tokens, 0], np.int64)).cached_tokens == 800
 
 
+@pytest.mark.parametrize("length", [511, 512])
+def test_a_subclass_of_list_is_read_alike_at_any_length(length):
+    class Shifted(list):
+        def __iter__(self):
+            return (token + 1 for token in super().__iter__())
+
+    cache = KVCache(400, 4)
+    publish(cache, Shifted(range(length)))
+    assert cache.match(np.arange(length) + 1).cached_tokens == 508
+
+
 def test_the_cache_keeps_its_own_copy_of_the_tokens(cache):
     tokens = np.array(TOKENS)
     seq = cache.acquire(tokens)
