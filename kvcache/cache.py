@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Final, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,12 +66,14 @@ class KVCache(Tensors):
     ) -> None:
         self.page_size = integer(page_size, "page_size", 1, MAX_PAGE_SIZE)
         self.key_lookahead = integer(key_lookahead, "key_lookahead", 0, self.page_size)
-        self.auto_poll: Final = auto_poll
+        self._auto_poll = auto_poll
         self.model = text(model, "model")
         _check_parts(layout, device, tier)
         if sanitizer is not None:
             if device is None or isinstance(sanitizer, type) or not hasattr(sanitizer, "instrument"):
-                raise InvalidArgument("sanitizer must be a stress.Sanitizer(), and needs a layout and a device to watch")
+                raise InvalidArgument(
+                    "sanitizer must be a stress.Sanitizer(), and needs a layout and a device to watch"
+                )
             device = sanitizer.instrument(device)
         self.sanitizer = sanitizer
         self.layout = layout
@@ -98,6 +100,11 @@ class KVCache(Tensors):
                 self._tiering = Tiering(tier, self._allocator, self._planes, self.page_size, self.key_lookahead)
         if sanitizer is not None:
             sanitizer.attach(self)
+
+    @property
+    def auto_poll(self) -> bool:
+        """Whether calls other than `poll` notice fences. It is fixed when the cache is made."""
+        return self._auto_poll
 
     def match(
         self,

@@ -229,6 +229,11 @@ def test_pending_events_cost_a_bounded_number_of_queries_and_starve_none():
     assert max(cache.stats().free for _ in events) == 1
 
 
+def test_auto_poll_cannot_be_switched_later():
+    with pytest.raises(AttributeError):
+        KVCache(2, 4).auto_poll = False
+
+
 def test_without_auto_poll_only_poll_notices():
     cache, done = KVCache(2, 4, auto_poll=False), Fence()
     done.succeed()
