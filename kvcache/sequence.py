@@ -10,7 +10,7 @@ from kvcache.checks import Integers, integer, integers
 from kvcache.errors import StaleHandle
 from kvcache.fence import After, Fence, all_of
 from kvcache.key import TOKEN_BYTES
-from kvcache.ledger import PAGE_ID, Pages
+from kvcache.ledger import Pages
 
 if TYPE_CHECKING:
     from kvcache.cache import KVCache
@@ -68,7 +68,7 @@ class Sequence:
 
     @property
     def pages(self) -> Pages:
-        return np.frombuffer(self._live().ids.tobytes(), PAGE_ID)
+        return self._live().pages
 
     def slots(self, start: int, stop: int) -> NDArray[np.int64]:
         """`page * page_size + offset` for each position in the range."""
